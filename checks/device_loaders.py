@@ -1,0 +1,156 @@
+"""Loaders that touch a device, or try to pin what is on one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ddpdoctor.evidence.base import Frame, innermost_user_frame
+from ddpdoctor.evidence.devices import REFUSED_AFTER_FORK, Accelerator, DeviceInWorker
+from ddpdoctor.evidence.loaders import TrialEnded
+from ddpdoctor.evidence.measures import Holding, Inventory
+from ddpdoctor.evidence.view import Evidence, LoaderView
+from ddpdoctor.finding import Finding, Fix, Severity, check
+from ddpdoctor.paths import place_text
+
+from .common import failure_evidence, from_trials, message_text, stack_details
+
+_DOERS = {"sample": "the dataset", "init": "worker_init_fn"}
+
+
+def _refusal(result: TrialEnded) -> str:
+    """The kind of device that refused this trial's worker, if one did."""
+    found = REFUSED_AFTER_FORK.search(result.failure.message) if result.failure else None
+    return next(filter(None, found.groups())).lower() if found else ""
+
+
+def _stored(evidence: Evidence, view: LoaderView, path: str = "") -> Holding | None:
+    held = [h for stock in evidence.about(view, Inventory) for h in stock.holdings]
+    return next((h for h in held if h.kind == "device" and path in ("", h.path)), None)
+
+
+def _uses(evidence: Evidence, view: LoaderView) -> list[DeviceInWorker]:
+    """What the job's own cell did comes first; a refusal says most."""
+    own = {result.trial.id for result in view.cells if view.is_like_job(result.trial)}
+    uses = evidence.about(view, DeviceInWorker)
+    for result in view.cells:
+        if (
+            _refusal(result)
+            and result.failure
+            and not any(u.trial == result.trial.id for u in uses)
+        ):
+            # A real device refuses a stored tensor without passing through anything we watch.
+            stored = _stored(evidence, view)
+            where = (view.facts.key, result.trial.id, _refusal(result), False, result.stage)
+            path = stored.path if stored else ""
+            uses.append(DeviceInWorker(*where, result.failure.frames, True, path))
+    has_line = [use for use in uses if use.stage in ("sample", "collate", "init")]
+    return sorted(has_line or uses, key=lambda use: (use.trial not in own, not use.refused))
+
+
+def _severity(evidence: Evidence, view: LoaderView, results: list[TrialEnded]) -> Severity:
+    facts = view.facts
+    if not facts.workers or facts.method != "fork" or facts.assumed:
+        return "warning"
+    if any(_refusal(result) for result in results if result.trial.method == "fork"):
+        return "error"
+    # The first epoch's workers get a context; those of the second come after their parent's.
+    parent_uses_it = facts.pin_memory or any(a.initialised for a in evidence.of(Accelerator))
+    was_swallowed = any(use.refused for use in evidence.about(view, DeviceInWorker) if use.trial)
+    return "error" if parent_uses_it and not facts.persistent and not was_swallowed else "warning"
+
+
+def _keep_on_cpu(view: LoaderView, stored: Holding | None, kind: str) -> Fix:
+    what = f"Keep {stored.path} on the CPU (call .cpu() as you store it)" if stored else ""
+    return Fix(
+        f"{what or 'Return CPU tensors'}, let the loader pin them, and move each batch in the "
+        "training loop.",
+        f"{view.variable} = DataLoader(..., pin_memory=True)\n"
+        f"for batch in {view.variable}:\n"
+        f'    batch = batch.to("{kind}", non_blocking=True)  # each tensor of it',
+    )
+
+
+def _effect(view: LoaderView, severity: Severity, name: str) -> str:
+    if severity == "error":
+        return f"a forked worker cannot use {name} once its parent has, and fails"
+    if not view.facts.workers:
+        return "it works without workers, and fails in forked ones"
+    return (
+        f"each worker takes a {name} context of its own, with hundreds of MB of device memory; "
+        "and it fails in a worker that is forked after its parent has used the device"
+    )
+
+
+@check("device-in-worker")
+def device_in_worker(evidence: Evidence) -> Iterator[Finding]:
+    """The dataset or collate function calls a device, or the dataset holds tensors on one. A forked
+    worker cannot do that, and a spawned one takes a context of its own."""
+    for view in evidence.loaders:
+        uses = _uses(evidence, view)
+        if not uses or view.facts.is_idle:  # it may never get workers
+            continue
+        use, trials = uses[0], {u.trial for u in evidence.about(view, DeviceInWorker) + uses}
+        results = [result for result in view.cells if result.trial.id in trials]
+        at_start = use.stage not in ("sample", "collate", "init")
+        stored = _stored(evidence, view, use.held) if use.held or at_start else None
+        severity, name = _severity(evidence, view, results), use.kind.upper()
+        place: Frame | None = innermost_user_frame(use.frames) if not at_start else None
+        details = stack_details(use.frames) if not at_start else []
+        if stored is not None:
+            title = f"{stored.path} is on {stored.device}, and the workers of {view.name} use it"
+            details = [("used at", place_text(place))] if place and stored.place else []
+            place = stored.place or place
+        else:
+            doer = _DOERS.get(use.stage, f"the collate function {view.facts.collate}")
+            title = f"{doer if not at_start else 'a worker'} of {view.name} uses {name}"
+        refused = next((r.failure for r in results if _refusal(r) and r.failure), None)
+        details += [("error", message_text(refused))] if refused else []
+        finding = from_trials(
+            view,
+            results,
+            title,
+            place,
+            _keep_on_cpu(view, stored, use.kind),
+            [*details, ("effect", _effect(view, severity, name))],
+            severity,
+            evidence={"device": use.kind, "stage": use.stage, "path": stored and stored.path},
+            simulated=use.simulated,
+            cause=str(place or view.facts.key),
+            weight=2,
+        )
+        # A cell that got its context may still have failed for another reason.
+        finding.explains = [
+            r.trial.id
+            for r in results
+            if _refusal(r) or (severity == "error" and r.stage in ("pin", "receive"))
+        ]
+        yield finding
+
+
+@check("pinned-device-tensor")
+def pinned_device_tensor(evidence: Evidence) -> Iterator[Finding]:
+    """A loader with pin_memory=True is given tensors that are on a device already."""
+    for view in evidence.loaders:
+        failed = [
+            result
+            for result in evidence.open_failures(view)
+            if result.failure and "only dense CPU tensors can be pinned" in result.failure.message
+        ]
+        if not failed or failed[0].failure is None:
+            continue
+        failure, stored = failed[0].failure, _stored(evidence, view)
+        source = [("source", f"{stored.path} is on {stored.device}")] if stored else []
+        yield from_trials(
+            view,
+            failed,
+            f"{view.name} has pin_memory=True, but its batches are on a device already",
+            failure.place if failed[0].stage != "pin" else None,
+            Fix(
+                "Only host memory can be pinned. Keep the data on the CPU and move each batch in "
+                "the training loop; or, if it is to stay on the device, pass pin_memory=False."
+            ),
+            [("error", message_text(failure)), *source],
+            evidence=failure_evidence(failure),
+            simulated=failure.simulated,
+            weight=3,
+        )

@@ -1,0 +1,123 @@
+"""Failures that a job meets only after it has trained for a while, or when it resumes."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Iterator
+
+from ddpdoctor.evidence.job import Crash, DiedInShutdown
+from ddpdoctor.evidence.ledger import Ledger
+from ddpdoctor.evidence.rehearsal import Deadlock, FileUse, LoopEnded, Reached, Stepped
+from ddpdoctor.evidence.view import Evidence
+from ddpdoctor.finding import Finding, Fix, check
+from ddpdoctor.paths import place_text, shown
+from ddpdoctor.summary.rehearsal import resumed_from, resuming_crash
+
+from .common import cause_of, failure_evidence, message_text, stack_details
+
+# What a thread prints when Python's shutdown overtakes it: chance, and no fault of the script's.
+_LOST_RACE = ("terminate called without an active exception", "Python runtime state: finalizing")
+
+
+def _moment(evidence: Evidence, crash: Crash) -> tuple[str, Reached | None]:
+    """When in the real job this comes; nothing, if it is before the job has got anywhere."""
+    before = [r for r in evidence.records if r.pid == crash.pid and r.time <= crash.time]
+    steps = sum(isinstance(record, Stepped) for record in before)
+    if evidence.is_launcher(crash.pid) and any(s.time < crash.time for s in evidence.of(Stepped)):
+        return "after its ranks have trained", None
+    for record in reversed(before):
+        if isinstance(record, Reached):
+            return f"when {record.counter} is {record.at}", record
+        if isinstance(record, LoopEnded) and record.trained:
+            what = "its last epoch" if record.over_epochs else "its training loop"
+            return f"after {what} at {place_text(record.place)}", None
+        if isinstance(record, Stepped):
+            break
+    jump = next((r for r in reversed(before) if isinstance(r, Reached)), None)
+    if jump is not None and jump.at > steps:
+        return f"once {jump.counter} has reached {jump.at}", jump
+    return f"after step {steps}" if steps else "", None
+
+
+@check("late-crash", is_symptom=True)
+def late_crash(evidence: Evidence) -> Iterator[Finding]:
+    """The job fails after it has begun to train: in a branch that first runs at step N, at the end
+    of an epoch, or after its last."""
+    for crash in evidence.open_crashes():
+        when, branch = _moment(evidence, crash)
+        if not crash.main or not (when or crash.doubtful) or crash.kind == "stdin":
+            continue
+        failure = crash.failure
+        who = f"rank {crash.rank}" if evidence.is_one_of_ranks(crash.pid) else "the job"
+        details = [("error", message_text(failure))]
+        details += [("branch", place_text(branch.place))] if branch else []
+        if crash.doubtful:
+            details.append(("but", "it concerns what a shortened loop fills, so may be our doing"))
+        yield Finding(
+            "warning" if crash.doubtful else "error",
+            f"{who} fails with {failure.type} {when}".strip(),
+            failure.place,
+            Fix("Correct this error now: the job would train until then, and stop."),
+            details + stack_details(failure.frames),
+            {**failure_evidence(failure), "step": branch.at if branch else None},
+            simulated=failure.simulated,
+            cause=cause_of(failure),
+            explains=[crash.id],
+        )
+    yield from _crashes_in_shutdown(evidence)
+
+
+def _crashes_in_shutdown(evidence: Evidence) -> Iterator[Finding]:
+    numbers = {death.number for death in evidence.of(DiedInShutdown)}
+    if any(text in evidence.end.output for text in _LOST_RACE):
+        numbers.discard(signal.SIGABRT)
+    for number in sorted(numbers):
+        yield Finding(
+            "warning",
+            f"the script ends, and {signal.Signals(number).name} kills it as Python shuts down",
+            None,
+            Fix("Stop your threads and close native objects before the script ends."),
+            [("effect", "training is complete, but launchers and schedulers see a failed job")],
+        )
+
+
+def _resume_advice(message: str) -> str:
+    if "Weights only load failed" in message:
+        return (
+            "torch.load takes only tensors and plain data since 2.6. Save plain data, such as "
+            "vars(args); or, for files of your own, load with weights_only=False."
+        )
+    if "_orig_mod." in message or '"module.' in message:
+        return (
+            "The keys have a prefix from DDP or torch.compile on one side only. Save and load the "
+            "unwrapped model."
+        )
+    return "Make what is saved and what is loaded agree, before the first pre-emption needs it."
+
+
+@check("resume-failure")
+def resume_failure(evidence: Evidence) -> Iterator[Finding]:
+    """The script fails when it is run again on the checkpoint that it wrote."""
+    read, crash = resumed_from(evidence), resuming_crash(evidence)
+    if read is None:
+        return
+    writes = [use for use in evidence.of(FileUse) if use.is_write and use.path == read.path]
+    details = [("saved at", place_text(use.place)) for use in writes[-1:] if use.place]
+    title = f"the job cannot resume from {shown(read.path)}"
+    records = evidence.side_run("resume")
+    divergence = Ledger(records).divergence
+    if (divergence and not divergence.is_ours) or any(isinstance(r, Deadlock) for r in records):
+        details.append(("seen", "after loading it, the ranks make different collectives"))
+        fix = Fix("Every rank must restore the same epoch and step. Load it on all of them.")
+        yield Finding("error", title, read.place, fix, details)
+    elif crash is not None:
+        failure = crash.failure
+        yield Finding(
+            "error",
+            title,
+            failure.place or read.place,
+            Fix(_resume_advice(failure.message)),
+            [("error", message_text(failure)), *details, *stack_details(failure.frames)],
+            {**failure_evidence(failure), "checkpoint": shown(read.path)},
+            simulated=failure.simulated,
+        )

@@ -1,0 +1,155 @@
+"""How the job is launched, and which device each rank takes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from ddpdoctor.evidence.devices import Accelerator
+from ddpdoctor.evidence.job import Crash, Launched
+from ddpdoctor.evidence.rehearsal import Collective, DeviceChosen, PortInUse
+from ddpdoctor.evidence.units import counted, numbered
+from ddpdoctor.evidence.view import Evidence
+from ddpdoctor.finding import Finding, Fix, check
+from ddpdoctor.paths import place_text
+
+from . import container
+from .common import grouped, message_text
+
+_VARIABLE = r"(MASTER_ADDR|MASTER_PORT|RANK|LOCAL_RANK|WORLD_SIZE|LOCAL_WORLD_SIZE)"
+_MISSING = re.compile(rf"environment variable {_VARIABLE} expected|^'{_VARIABLE}'$")
+_MOST_DEVICES_ON_A_NODE = 8
+
+
+@check("launch-config")
+def launch_config(evidence: Evidence) -> Iterator[Finding]:
+    """The launcher and the script disagree: over --local-rank, a port that is in use, a missing
+    variable or the number of devices. Or a container contradicts its machine or the other nodes."""
+    yield from container.findings(evidence)
+    for crash in evidence.open_crashes():
+        yield from _of_crash(evidence, crash)
+    for busy in evidence.of(PortInUse):
+        yield Finding(
+            "error",
+            f"port {busy.port}, which the job asks for, is in use",
+            busy.place,
+            Fix("End what holds it, or take a free one: torchrun --standalone chooses its own."),
+            [
+                (
+                    "effect",
+                    "rank 0 fails with 'address already in use', or the ranks join another job",
+                )
+            ],
+            {"port": busy.port},
+        )
+    real = next((seen for seen in evidence.of(Accelerator) if not seen.simulated), None)
+    if real and evidence.of(DeviceChosen) and evidence.ranks_per_node > real.count:
+        yield Finding(
+            "warning",
+            f"the job starts {evidence.ranks_per_node} ranks on a node, and this one has "
+            f"{counted(real.count, 'device')}",
+            None,
+            Fix(f"If the job is to run here, start it with --nproc-per-node {real.count}."),
+        )
+
+
+def _of_crash(evidence: Evidence, crash: Crash) -> Iterator[Finding]:
+    missing = _MISSING.search(crash.failure.message)
+    if crash.kind == "launcher-argument":
+        title = "torch.distributed.launch passes --local-rank, which the script rejects"
+        fix = Fix(
+            "Since torch 2.0 the launcher spells it with a hyphen. Accept both, or start with "
+            "torchrun and read LOCAL_RANK from the environment.",
+            'parser.add_argument("--local-rank", "--local_rank", type=int, default=0)',
+        )
+    elif missing and evidence.of(Launched):
+        title = f"the ranks need {missing[1] or missing[2]}, which nothing sets"
+        fix = Fix(
+            "torchrun sets these variables, and mp.spawn does not. Set the address before "
+            "spawning, and pass the rank and world size as arguments.",
+            'os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")\n'
+            "dist.init_process_group(backend, rank=rank, world_size=world_size)",
+        )
+    else:
+        return
+    details = [("error", message_text(crash.failure))]
+    yield Finding("error", title, crash.failure.place, fix, details, explains=[crash.id])
+
+
+def _bind_first(evidence: Evidence) -> Fix:
+    kind = next((seen.kind for seen in evidence.of(Accelerator)), "cuda")
+    return Fix(
+        "Give each rank the device of its LOCAL_RANK, before the process group is made.",
+        f'torch.{kind}.set_device(int(os.environ["LOCAL_RANK"]))\ndist.init_process_group(...)',
+    )
+
+
+@check("device-binding")
+def device_binding(evidence: Evidence) -> Iterator[Finding]:
+    """Ranks share a device, take it by their global rank, or choose it only after a collective."""
+    simulated = any(seen.simulated for seen in evidence.of(Accelerator))
+    for finding in (*_shared_or_late(evidence), *_by_global_rank(evidence)):
+        finding.simulated = finding.simulated or simulated
+        yield finding
+
+
+def _shared_or_late(evidence: Evidence) -> Iterator[Finding]:
+    calls = [call for call in evidence.of(Collective) if call.device and len(call.members) > 1]
+    choices = [choice for choice in evidence.of(DeviceChosen) if choice.is_explicit]
+    # A barrier guesses a device if none was chosen; every other call takes the one it is given.
+    definite = [call for call in calls if "barrier" not in call.kind]
+    for (device, *_), same in grouped(definite, lambda c: (c.device, c.kind, str(c.place))).items():
+        ranks = {call.rank for call in same}
+        later = next((c for c in choices if c.rank == same[0].rank and c.time > same[0].time), None)
+        if len(ranks) > 1:
+            details = [
+                ("effect", "NCCL refuses two ranks on one device ('Duplicate GPU detected')")
+            ]
+            details += [("too late", place_text(later.place))] if later and later.place else []
+            yield Finding(
+                "error",
+                f"{numbered('rank', ranks)} all use {device} for {same[0].kind}",
+                same[0].place,
+                _bind_first(evidence),
+                details,
+                {"device": device, "ranks": sorted(ranks)},
+                explains=[c.id for c in evidence.of(Crash) if "Duplicate GPU" in c.failure.message],
+            )
+            return
+    early = next((call for call in calls if not call.has_chosen and not call.elements), None)
+    if early is not None and choices and choices[0].place is not None:
+        yield Finding(
+            "warning",
+            f"the ranks call {early.kind} before they have chosen their devices",
+            early.place,
+            _bind_first(evidence),
+            [
+                ("too late", place_text(choices[0].place)),
+                ("effect", "NCCL guesses a device, which may hang, and leaves a context on it"),
+            ],
+        )
+
+
+def _by_global_rank(evidence: Evidence) -> Iterator[Finding]:
+    """The side run has one rank, and one device, on each of two nodes."""
+    choices = [r for r in evidence.side_run("nodes") if isinstance(r, DeviceChosen)]
+    first = {c.index for c in choices if c.rank == 0}
+    wrong = next(
+        (c for c in choices if c.rank and c.index == c.rank and c.index not in first), None
+    )
+    if wrong is not None:
+        is_sure = evidence.world_size > _MOST_DEVICES_ON_A_NODE or evidence.names_nodes
+        yield Finding(
+            "error" if is_sure else "warning",
+            "the global rank is used as the device index",
+            wrong.place,
+            _bind_first(evidence),
+            [
+                (
+                    "seen",
+                    f"as the only rank of a second node, rank 1 asked for device {wrong.index}",
+                ),
+                ("effect", "every node but the first fails with 'invalid device ordinal'"),
+            ],
+            simulated=True,
+        )

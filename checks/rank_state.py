@@ -1,0 +1,203 @@
+"""State that should be the same on all ranks, or change from epoch to epoch, and does not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ddpdoctor.evidence.job import Subgroup
+from ddpdoctor.evidence.rehearsal import (
+    AveragesWeights,
+    Collective,
+    Epoch,
+    FileUse,
+    Joined,
+    StaleState,
+    Unused,
+    Weights,
+    Wrapped,
+)
+from ddpdoctor.evidence.units import counted, numbered
+from ddpdoctor.evidence.view import Evidence
+from ddpdoctor.finding import Finding, Fix, Severity, check
+from ddpdoctor.paths import place_text, shown
+
+from .common import grouped, listed
+
+# With fewer batches and samples than this, two shuffles may agree by chance.
+_FEWEST_SAMPLES = 12
+# Anything larger than a few statistics may be the exchange of a model that is split by hand.
+_STATISTICS = 16
+_PASSING_OPTIMIZERS = 3
+
+
+@check("missing-set-epoch")
+def missing_set_epoch(evidence: Evidence) -> Iterator[Finding]:
+    """A shuffling DistributedSampler gives the same order in every epoch."""
+    for view in evidence.loaders:
+        mine = [epoch for epoch in evidence.about(view, Epoch) if epoch.rank == view.facts.rank]
+        passes = [e for e in {epoch.number: epoch for epoch in mine}.values() if e.epoch_sampler]
+        trained = [e for e in passes if e.trained or not evidence.reached_training]
+        is_shuffled = view.facts.shuffled and (view.facts.length or 0) >= _FEWEST_SAMPLES
+        is_repeated = len(trained) > 1 and len({epoch.order for epoch in trained}) == 1
+        if is_shuffled and is_repeated and evidence.trains_on(view):
+            sampler = trained[0].epoch_sampler
+            yield Finding(
+                "error",
+                f"{view.name} is shuffled the same way in every epoch",
+                trained[0].loop or view.facts.place,
+                Fix(
+                    f"Its {view.facts.sampler} shuffles by the epoch, and must be told it.",
+                    f"{view.variable}.{sampler}.set_epoch(epoch)  # before each epoch's loop",
+                ),
+                [("seen", f"{len(trained)} epochs began with the same samples in the same order")],
+                {"sampler": sampler},
+                loader=view.name,
+                cause=view.facts.key,
+            )
+
+
+@check("stale-worker-state")
+def stale_worker_state(evidence: Evidence) -> Iterator[Finding]:
+    """The script changes the dataset between epochs, and persistent workers keep their old copy."""
+    for view in evidence.loaders:
+        for change in evidence.about(view, StaleState)[:1]:
+            yield Finding(
+                "error",
+                f"the persistent workers of {view.name} do not see the change to {change.path}",
+                change.place or view.facts.place,
+                Fix(
+                    "They got their copies in the first epoch. Pass persistent_workers=False, or "
+                    "keep the value in shared memory and change it in place.",
+                    f"{change.path} = torch.tensor(0).share_memory_()\n{change.path}.fill_(value)",
+                ),
+                [("value", f"{change.new} in the script, but still {change.old} in the workers")],
+                {"path": change.path, "in_script": change.new, "in_workers": change.old},
+                loader=view.name,
+            )
+
+
+def _differing(first: Weights, second: Weights) -> list[int]:
+    return [n for n, value in enumerate(first.values) if value != second.values[n]]
+
+
+def _cause(evidence: Evidence, ours: Weights, theirs: Weights, row: int) -> tuple[Severity, str]:
+    role = ours.roles[row]
+    began_equal = ours.first_values[row] == theirs.first_values[row]
+    if role == "broadcast-buffer":
+        return "note", "DDP overwrites it with rank 0's, so the other ranks' updates are lost."
+    if role == "buffer":
+        return "error", "Update it from all-reduced values, or pass broadcast_buffers=True."
+    if evidence.of(AveragesWeights):
+        return "note", "That is right between the times at which the job averages them."
+    if role == "wrapped" and ours.bypassed:
+        return "error", "Call the DistributedDataParallel wrapper, not its .module, to train."
+    if ours.gradients[row] == theirs.gradients[row]:
+        if began_equal:
+            return "error", "The gradients agree, so the learning rate or optimizer state differs."
+        return "error", "It starts from other values on each rank. Broadcast it, or seed all alike."
+    if role == "wrapped":
+        return "error", (
+            "Its gradient differs at the step. End each accumulation with a backward pass outside "
+            "no_sync(), and do not change gradients by rank afterwards."
+        )
+    exchanges = any(
+        c.elements > _STATISTICS and "DDP" not in c.kind and "Parallel" not in c.kind
+        for c in evidence.of(Collective)
+    )
+    if evidence.of(Subgroup) or exchanges:
+        return "note", "That is right only if the model is split among the ranks."
+    if not began_equal and all(name.startswith("parameter ") for name in ours.names):
+        return "note", "It is in no model and starts from other values: right if each has its own."
+    return "error", "No DistributedDataParallel covers it. Make it part of a wrapped model."
+
+
+def _shared_weights(evidence: Evidence) -> Iterator[Weights]:
+    """An optimizer that is made anew for each batch, as in an attack, works for its rank alone."""
+    has_ddp = any("wrapped" in record.roles for record in evidence.of(Weights))
+    for records in grouped(evidence.of(Weights), lambda record: str(record.place)).values():
+        lasting = {r.optimizer for r in records if r.spans_updates or "wrapped" in r.roles}
+        passing = {record.optimizer for record in records} - lasting
+        are_many = has_ddp and len(passing) >= _PASSING_OPTIMIZERS
+        yield from (r for r in records if r.optimizer in lasting or not are_many)
+
+
+@check("ranks-diverge")
+def ranks_diverge(evidence: Evidence) -> Iterator[Finding]:
+    """After optimizer steps, the ranks' parameters or buffers differ, so each trains its own."""
+    if evidence.of(Joined) or any(unused.names for unused in evidence.of(Unused)):
+        return
+    for records in grouped(_shared_weights(evidence), lambda record: record.optimizer).values():
+        steps = grouped(sorted(records, key=lambda r: (r.step, r.rank)), lambda r: r.step).values()
+        pairs = [(s[0], other) for s in steps for other in s[1:] if s[0].names == other.names]
+        # Ranks that average now and then are equal again at some later step.
+        last = [pair for pair in pairs if pair[0].step == pairs[-1][0].step and _differing(*pair)]
+        if not last:
+            continue
+        ours, theirs = next(pair for pair in pairs if _differing(*pair))
+        rows = sorted(_differing(ours, theirs), key=lambda row: "buffer" in ours.roles[row])
+        severity, advice = _cause(evidence, ours, theirs, rows[0])
+        names = [ours.names[row] for row in rows]
+        more = [f"{len(names) - 2} more"] * (len(names) > 2)
+        yield Finding(
+            severity,
+            f"the ranks' copies of {listed([*names[:2], *more])} drift apart",
+            ours.place,
+            Fix(advice),
+            [("seen", f"ranks {ours.rank} and {theirs.rank} differ after step {ours.step}")],
+            {"names": names[:200], "step": ours.step},
+        )
+
+
+@check("rank-write-race")
+def rank_write_race(evidence: Evidence) -> Iterator[Finding]:
+    """Several ranks write one file, or one reads it while another writes, with no collective in
+    between and no file lock."""
+    exposed = (use for use in evidence.of(FileUse) if not use.is_atomic)
+    uses = grouped(exposed, lambda use: (use.path, use.synchronised))
+    for (path, _), together in uses.items() if evidence.of(Collective) else ():
+        writers = {use.rank: use for use in together if use.is_write}
+        readers = [use for use in together if not use.is_write and use.rank not in writers]
+        first = next(iter(writers.values()), None)
+        if first is not None and len(writers) > 1:
+            yield Finding(
+                "warning",
+                f"{numbered('rank', writers)} write {shown(path)} at the same time",
+                first.place,
+                Fix(
+                    "Write it from one rank, or put the rank into its name.",
+                    "if dist.get_rank() == 0:\n    ...\ndist.barrier()",
+                ),
+                [("effect", "their writes interleave now and then, and the file is damaged")],
+                {"file": shown(path), "ranks": sorted(writers)},
+                cause=str(first.place or path),
+            )
+        elif first is not None and readers:
+            yield Finding(
+                "warning",
+                f"rank {readers[0].rank} reads {shown(path)} while rank {first.rank} writes it",
+                readers[0].place,
+                Fix("Call dist.barrier() between the write and the read."),
+                [("written", f"at {place_text(first.place)}")] if first.place else [],
+                {"file": shown(path)},
+                cause=str(readers[0].place or path),
+                explains=[c.id for c in evidence.crashes if c.failure.place == readers[0].place],
+            )
+
+
+@check("unsynced-batchnorm")
+def unsynced_batchnorm(evidence: Evidence) -> Iterator[Finding]:
+    """A model under DDP has batch-norm layers that see one rank's batch only."""
+    for model in evidence.of(Wrapped) if evidence.world_size > 1 else ():
+        if model.batch_norms:
+            layers = counted(len(model.batch_norms), "batch-norm layer")
+            yield Finding(
+                "note",
+                f"the statistics of {layers} come from each rank's own batch",
+                model.place,
+                Fix(
+                    "That is fine for large batches. For small ones, convert before wrapping.",
+                    "model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)",
+                ),
+                evidence={"layers": model.batch_norms[:20]},
+                cause=str(model.place),
+            )

@@ -1,0 +1,81 @@
+"""The script itself fails, before or apart from any loader."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from ddpdoctor.evidence.job import Crash
+from ddpdoctor.evidence.view import Evidence
+from ddpdoctor.finding import Finding, Fix, check
+
+from .common import cause_of, failure_evidence, message_text, stack_details
+
+_TAIL_LINES = 8
+_TRACEBACK = re.compile(r"^(\[rank\d+\]: )?(Traceback \(most recent|Fatal Python error)", re.M)
+
+
+@check("script-crash", is_symptom=True)
+def script_crash(evidence: Evidence) -> Iterator[Finding]:
+    """The script raises, exits with an error or is killed before its first training step."""
+    for crash in evidence.open_crashes():
+        if crash.kind == "stdin":
+            continue
+        failure = crash.failure
+        who = "the script" if crash.main else "a thread" if crash.kind == "thread" else "a process"
+        who += "" if crash.main else " that the script started"
+        if crash.main and evidence.is_one_of_ranks(crash.pid):
+            who = f"rank {crash.rank}"
+        verb = {"signal": "is killed by", "exit": "gives up with"}.get(crash.kind, "fails with")
+        details = stack_details(failure.frames)
+        if len(failure.headline) > 120 or "\n" in failure.message.strip():
+            details.insert(0, ("error", message_text(failure)))
+        tail = _tail(evidence.end.output, crash)
+        details += [("output", tail)] if tail else []
+        yield Finding(
+            "error" if crash.main else "warning",
+            f"{who} {verb} {failure.headline[:120]}",
+            failure.place,
+            _fix(crash),
+            details,
+            {**failure_evidence(failure), "output": evidence.end.output[-4000:]},
+            cause=cause_of(failure),
+            explains=[crash.id],
+            simulated=failure.simulated,
+        )
+
+
+def _tail(output: str, crash: Crash) -> str:
+    """What the script printed last, less the traceback that the finding already shows."""
+    tracebacks = list(_TRACEBACK.finditer(output)) if crash.failure.frames else []
+    before = output[: tracebacks[0].start()] if tracebacks else output
+    lines = [line.rpartition("\r")[2] for line in before.replace("\r\n", "\n").split("\n")]
+    return "\n".join([line[:200] for line in lines if line.strip()][-_TAIL_LINES:])
+
+
+def _fix(crash: Crash) -> Fix:
+    failure = crash.failure
+    missing = re.match(r"No module named '([^'.]+)", failure.message)
+    if missing:
+        return Fix(
+            f"Install the package that provides {missing[1]} in the job's environment. If the "
+            "job has an interpreter of its own, name it with --python."
+        )
+    if failure.type in ("SyntaxError", "IndentationError", "TabError"):
+        return Fix("Correct the syntax on this line; Python cannot compile the file.")
+    if "device type tensor to numpy" in failure.message:
+        return Fix("NumPy reads host memory only. Call .cpu() on the tensor first.")
+    if failure.type == "FileNotFoundError":
+        return Fix(
+            "Check the path, and that its volume is mounted in this container. A relative path "
+            "starts from the folder in which ddpdoctor is run."
+        )
+    if failure.type == "ValueError" and "num_samples=0" in failure.message:
+        return Fix(
+            "The dataset is empty. Check the path or pattern that it lists its samples from."
+        )
+    if failure.type == "SIGKILL":
+        return Fix("The kernel most likely killed it for lack of memory. Give the container more.")
+    if crash.kind == "signal":
+        return Fix("Native code crashed at this line. Check its arguments and the library's build.")
+    return Fix("Correct this error first: the job would stop here too. -v shows all its output.")

@@ -1,0 +1,3 @@
+from ddpdoctor.cli.app import main
+
+main()

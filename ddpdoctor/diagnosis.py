@@ -1,0 +1,112 @@
+"""From evidence to a report: run the checks, merge and rank their findings, give the verdict."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+
+from . import ignores
+from .errors import WrongUse
+from .evidence.view import Evidence
+from .finding import SEVERITIES, Check, Finding, Omission, Report, Severity
+from .paths import source_line
+from .summary import coverage, rehearsal
+
+ENTRY_POINT_GROUP = "ddpdoctor.checks"
+
+
+@dataclass(frozen=True)
+class Policy:
+    fail_on: Severity = "error"
+    ignore: frozenset[str] = frozenset()
+    require_complete: bool = False
+
+
+def load_checks() -> list[Check]:
+    """Ours and anyone else's; named causes before symptoms."""
+    checks: list[Check] = []
+    points = {
+        (point.name != "builtin", point.value): point
+        for point in entry_points(group=ENTRY_POINT_GROUP)
+    }
+    for _, point in sorted(points.items()):
+        try:
+            checks += point.load()
+        except Exception as error:
+            raise WrongUse(f"the checks in {point.value} cannot be loaded: {error!r}") from error
+    if not checks:
+        raise WrongUse(
+            "no checks are installed", "Install ddpdoctor with pip; a copy is not enough"
+        )
+    return sorted(checks, key=lambda check: check.is_symptom)
+
+
+def diagnose(evidence: Evidence, checks: list[Check], policy: Policy) -> Report:
+    found, omissions = _run_checks(evidence, checks)
+    findings = sorted(_merge(found), key=_rank)
+    names = [check.name for check in checks]
+    ignored = [f for f in findings if f.check in policy.ignore or ignores.is_ignored(f, names)]
+    findings = [finding for finding in findings if not any(finding is other for other in ignored)]
+    for finding in findings:
+        finding.source = source_line(finding.place)
+    omissions += coverage.omissions(evidence)
+    report = Report(
+        evidence.command,
+        evidence.target,
+        findings,
+        coverage.loader_summaries(evidence, {t for f in found for t in f.wrong_data}),
+        omissions,
+        coverage.run_summary(evidence),
+        coverage.guard_summary(evidence),
+        verdict="pass",
+        interrupted=evidence.end.how == "interrupted",
+    )
+    report.usage, report.collectives = (
+        coverage.usage(evidence),
+        rehearsal.collectives(evidence),
+    )
+    if ignored:
+        report.run.append(("ignored", ", ".join(dict.fromkeys(f.check for f in ignored))))
+    if any(SEVERITIES.index(f.severity) <= SEVERITIES.index(policy.fail_on) for f in findings):
+        report.verdict = "fail"
+    elif any(omission.blocking or policy.require_complete for omission in omissions):
+        report.verdict = "incomplete"
+    return report
+
+
+def _run_checks(evidence: Evidence, checks: list[Check]) -> tuple[list[Finding], list[Omission]]:
+    findings, omissions = [], []
+    for check in checks:
+        try:
+            found = list(check.run(evidence))
+        except Exception as error:
+            why = f"the check itself failed ({error!r}); please report this"
+            omissions.append(Omission(check.name, why, blocking=True))
+            continue
+        for finding in found:
+            finding.check, finding.is_symptom = check.name, check.is_symptom
+            evidence.explained.update(finding.explains)
+        findings += found
+    return findings, omissions
+
+
+def _rank(finding: Finding) -> tuple[int, bool, float]:
+    return SEVERITIES.index(finding.severity), finding.is_symptom, -finding.weight
+
+
+def _merge(findings: list[Finding]) -> list[Finding]:
+    """One cause is one finding, however many loaders show it."""
+    groups: dict[tuple[str, str, bool], list[Finding]] = {}
+    for finding in findings:
+        key = (finding.check, finding.cause or finding.title, finding.severity == "note")
+        groups.setdefault(key, []).append(finding)
+    merged = []
+    for group in groups.values():
+        first, *rest = sorted(group, key=_rank)
+        others = list(dict.fromkeys(f.loader for f in rest if f.loader not in ("", first.loader)))
+        if first.loader:
+            first.evidence["loaders"] = [first.loader, *others]
+        if others:
+            first.details.append(("also in", ", ".join(others)))
+        merged.append(first)
+    return merged

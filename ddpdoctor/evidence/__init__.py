@@ -1,0 +1,1 @@
+"""Typed records: the only thing that crosses between processes. Standard library only."""

@@ -1,0 +1,27 @@
+"""Records of `ddpdoctor attach`: the processes of a job that we did not start."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .base import Frame, Record
+
+
+@dataclass
+class Sampled(Record):
+    """`role` is rank, worker, launcher or helper. `number` is the rank's or the worker's."""
+
+    process: int
+    parent: int
+    role: str
+    number: int | None
+    status: str
+    seconds: float
+    cpu_share: float
+    world_size: int = 0
+    # The main thread's, from the outermost frame inwards; and whether it or its variables changed.
+    stack: list[Frame] = field(default_factory=list)
+    has_moved: bool = False
+    system_call: str = ""
+    # Why there is no stack, and what would help.
+    no_stack: str = ""

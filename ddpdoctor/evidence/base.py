@@ -1,0 +1,78 @@
+"""The shape of a record, and its form on disk: one JSON object on each line."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+_TYPES: dict[str, type] = {}
+_TAG = "@type"
+
+
+class Value:
+    """A dataclass that survives `encode` and `decode`."""
+
+    def __init_subclass__(cls) -> None:
+        _TYPES[cls.__name__] = cls
+
+
+@dataclass
+class Record(Value):
+    """One observation. The writer fills in where and when it was made."""
+
+    pid: int = field(default=0, init=False)
+    rank: int = field(default=0, init=False)
+    attempt: int = field(default=0, init=False)
+    time: float = field(default=0.0, init=False)
+
+
+@dataclass
+class Frame(Value):
+    file: str
+    line: int
+    function: str
+    user: bool = False
+
+
+@dataclass
+class Failure(Value):
+    """An exception, signal or stall, with its stack from the outermost frame inwards."""
+
+    type: str
+    message: str
+    frames: list[Frame] = field(default_factory=list)
+    # Set where ddpdoctor caused the failure: the reason, for the user.
+    ours: str = ""
+    # The stand-in accelerator raised it, as the real device would have.
+    simulated: bool = False
+
+    @property
+    def place(self) -> Frame | None:
+        return innermost_user_frame(self.frames)
+
+    @property
+    def headline(self) -> str:
+        first_line = self.message.strip().partition("\n")[0]
+        return f"{self.type}: {first_line}" if first_line else self.type
+
+
+def innermost_user_frame(frames: list[Frame]) -> Frame | None:
+    return next((frame for frame in reversed(frames) if frame.user), None)
+
+
+def encode(value: Value) -> bytes:
+    text = json.dumps(value, default=lambda item: {_TAG: type(item).__name__, **vars(item)})
+    return text.encode("ascii") + b"\n"
+
+
+def decode(line: bytes) -> Any:
+    return json.loads(line, object_hook=_revive)
+
+
+def _revive(fields: dict[str, Any]) -> Any:
+    if _TAG not in fields:
+        return fields
+    value: Any = object.__new__(_TYPES[fields.pop(_TAG)])
+    vars(value).update(fields)
+    return value

@@ -1,0 +1,222 @@
+"""Records about loaders and the trials that run them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .base import Failure, Frame, Record, Value
+from .job import Culprit
+from .measures import Draws
+from .pulse import STAGES, Pulse
+
+
+@dataclass
+class Trial(Value):
+    """One run of a loader. `purpose` is matrix, sampler, next-epoch or inspect."""
+
+    loader: str
+    rank: int
+    method: str | None
+    workers: int
+    purpose: str = "matrix"
+    own: bool = False
+
+    @property
+    def id(self) -> str:
+        return f"{self.loader}-{self.rank}-{self.purpose}-{self.method}-{self.workers}"
+
+
+@dataclass
+class LoaderBuilt(Record):
+    key: str
+    name: str
+    place: Frame | None
+
+
+@dataclass
+class LoaderTaken(Record):
+    """No longer waiting: it is being examined, was sent to a rank, or was rebuilt."""
+
+    key: str
+
+
+@dataclass
+class Loader(Record):
+    """A loader as it was when its examination began."""
+
+    key: str
+    name: str
+    place: Frame | None
+    dataset: str
+    dataset_place: Frame | None
+    length: int | None
+    stream: bool
+    batch_size: int | None
+    drop_last: bool
+    workers: int
+    method: str
+    method_source: str
+    prefetch: int
+    persistent: bool
+    pin_memory: bool
+    sampler: str
+    shuffled: bool
+    collate: str
+    default_collate: bool
+    init_place: Frame | None
+    world_size: int
+    without_grad: bool
+    # Made by ddpdoctor around a bare dataset, so its settings are not the job's.
+    assumed: bool
+    # The job's own worker count is more than this machine holds, so fewer stand for it.
+    capped: bool = False
+    trials: list[Trial] = field(default_factory=list)
+    # The job had begun to iterate it.
+    iterated: bool = False
+    seed: int = 0
+    # "torch" or "paddle"; empty for a folder.
+    framework: str = "torch"
+    uses_shared_memory: bool = True
+    epoch_batches: int | None = None
+    # For each rank of the real job, where that has more and they can be worked out.
+    real_batches: list[int] | None = None
+    # A library shares its batches out among the ranks afterwards.
+    split_later: bool = False
+
+    @property
+    def is_idle(self) -> bool:
+        """Made around a dataset that the job had not yet given a loader."""
+        return self.assumed and self.batch_size is None
+
+
+@dataclass
+class TrialStarted(Record):
+    trial: Trial
+
+
+@dataclass
+class TrialEnded(Record):
+    """`outcome` is ok, error, crash, hang or skipped."""
+
+    trial: Trial
+    outcome: str
+    batches: int = 0
+    # The loader stopped by itself, after `batches` of the `expected` ones.
+    exhausted: bool = False
+    expected: int | None = None
+    # import, unpickle, start, init, sample, collate, send, receive, pin or sampler.
+    stage: str = ""
+    failure: Failure | None = None
+    index: Any = None
+    files: list[str] = field(default_factory=list)
+    culprits: list[Culprit] = field(default_factory=list)
+    fields: list[FieldShapes] = field(default_factory=list)
+    stack_source: str = ""
+    reason: str = ""
+    # The loader was built after an earlier loop had been cut short.
+    after_cut: bool = False
+
+    def note_death(self, failure: Failure, last: Pulse) -> TrialEnded:
+        _, stage, position = last.read()
+        self.outcome, self.stage, self.failure = "crash", STAGES[stage], failure
+        self.index, self.files = position if position >= 0 else None, last.files()
+        return self
+
+
+@dataclass
+class FieldShapes(Value):
+    """How one field looked in each sample of a batch that could not be collated."""
+
+    path: str
+    indexes: list[Any]
+    looks: list[str]
+
+
+@dataclass
+class WorkerStarted(Record):
+    trial: str
+    worker: int
+
+
+@dataclass
+class WorkerFailed(Record):
+    trial: str
+    stage: str
+    failure: Failure
+    index: Any = None
+    files: list[str] = field(default_factory=list)
+    culprits: list[Culprit] = field(default_factory=list)
+    fields: list[FieldShapes] = field(default_factory=list)
+
+
+@dataclass
+class Stalled(Record):
+    """The runner's word to the probe that a trial hangs, and where."""
+
+    trial: str
+    stage: str
+    failure: Failure
+    position: int
+    files: list[str]
+    stack_source: str
+
+    def describe(self, result: TrialEnded) -> TrialEnded:
+        result.outcome, result.stage, result.failure = "hang", self.stage, self.failure
+        result.index = self.position if self.position >= 0 else None
+        result.files, result.stack_source = self.files, self.stack_source
+        return result
+
+
+@dataclass
+class Seen(Value):
+    """A delivered sample: a digest of each field, and the level of its first array."""
+
+    index: Any
+    digests: list[int]
+    level: float | None
+    files: list[str]
+
+
+@dataclass
+class BatchLoaded(Record):
+    trial: str
+    worker: int
+    count: int
+    samples: list[Seen]
+    load_seconds: float
+    collate_seconds: float
+    tensor_bytes: int
+    tensors: int
+    open_files: int
+    cpu_seconds: float
+    draws: list[Draws]
+    # Of a worker's first batch, after collating: its content, and its fields' types and shapes.
+    digest: int = 0
+    form: int = 0
+
+    @property
+    def seconds(self) -> float:
+        return self.load_seconds + self.collate_seconds
+
+
+@dataclass
+class Global(Value):
+    """A module-level value that loading reads."""
+
+    module: str
+    name: str
+    digest: int
+    text: str
+    place: Frame | None = None  # where loading reads it
+    written: bool = False  # loading changes it, as it would a cache
+    generator: bool = False
+    # What it was in the process that spawned this rank, where the rank did not get that value.
+    in_launcher: str = ""
+
+
+@dataclass
+class GlobalsRead(Record):
+    trial: str
+    worker: int
+    values: list[Global]

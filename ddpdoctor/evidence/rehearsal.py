@@ -1,0 +1,221 @@
+"""Records of a rehearsal: how far the job got, and what its ranks did on the way."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .base import Frame, Record
+
+
+@dataclass
+class WantsLauncher(Record):
+    """The script runs alone, but looked for a launcher and has code to join other ranks."""
+
+
+@dataclass
+class Stepped(Record):
+    """An optimizer step; or a backward pass, in a job that has no optimizer."""
+
+    count: int
+
+
+@dataclass
+class LoopEnded(Record):
+    """A loop that loaded batches or ran the model. `length` is its true number of turns."""
+
+    place: Frame
+    turns: int
+    length: int | None
+    was_cut: bool
+    trained: bool
+    over_epochs: bool
+
+
+@dataclass
+class Periodic(Record):
+    """A test such as `step % 5000 == 0`, which holds when `driver` % `every` == `residue`.
+
+    With `every` at 0 it is one such as `step >= 5000`, which turns when `driver` is `residue`.
+    """
+
+    site: str
+    place: Frame
+    every: int
+    loop: str
+    driver: str
+    residue: int
+
+
+@dataclass
+class Reached(Record):
+    """Such a test held for the first time, with its left side at `at`."""
+
+    site: str
+    place: Frame
+    at: int
+    counter: str
+
+
+@dataclass
+class Branches(Record):
+    """The tests on numbers in a training loop that was cut short, and whether each ever held."""
+
+    places: list[Frame]
+    taken: list[bool]
+
+
+@dataclass
+class Epoch(Record):
+    """A pass of the job over a loader, so far. A later record of the same pass replaces it."""
+
+    loader: str
+    number: int
+    order: int
+    # The way from the loader to a sampler that has `set_epoch`, such as "batch_sampler.sampler".
+    epoch_sampler: str
+    trained: bool
+    has_collectives: bool
+    # The loop that ends when the loader does, if there is one.
+    loop: Frame | None
+    loop_may_break: bool
+
+
+@dataclass
+class AveragesWeights(Record):
+    """The job lets its ranks' weights drift, and averages them from time to time."""
+
+
+@dataclass
+class StaleState(Record):
+    """The dataset changed after its persistent workers had got their copies."""
+
+    loader: str
+    path: str
+    old: str
+    new: str
+    place: Frame | None
+
+
+@dataclass
+class Growth(Record):
+    """A loop keeps more with each turn. `resource` is descriptors or memory."""
+
+    resource: str
+    place: Frame
+    per_turn: float
+    turns_seen: int
+    turns: int | None
+    now: int
+    limit: int
+    fills: list[str]
+
+
+@dataclass
+class Collective(Record):
+    """A rank is about to take part in it. All members must agree on `signature`."""
+
+    group: str
+    members: list[int]
+    kind: str
+    signature: str
+    detail: str
+    place: Frame | None
+    elements: int = 0
+    # The device that an NCCL or HCCL call runs on, and whether the rank had chosen one by then.
+    device: str = ""
+    has_chosen: bool = False
+    handling: str = ""
+    # The loops that it is in, and those that were cut since the rank's previous collective.
+    loops: list[str] = field(default_factory=list)
+    cut_loops: list[str] = field(default_factory=list)
+    # Made by another thread or an exit handler, so a rank whose script has ended may yet answer.
+    may_follow_the_end: bool = False
+
+
+@dataclass
+class ReceivesFromAnyone(Record):
+    """From here on, it is not known which of this rank's receives answers which send."""
+
+
+@dataclass
+class Deadlock(Record):
+    """Every rank waits, and each for a different thing."""
+
+    ranks: list[int]
+    stacks: list[list[Frame]]
+
+
+@dataclass
+class Joined(Record):
+    """The job uses `join()`, which lets its ranks have different numbers of batches."""
+
+
+@dataclass
+class Wrapped(Record):
+    """A model was wrapped in DistributedDataParallel."""
+
+    place: Frame | None
+    batch_norms: list[str]
+
+
+@dataclass
+class Unused(Record):
+    """Parameters that DDP waits for and a backward pass left out. A later record replaces it."""
+
+    model: int
+    names: list[str]
+    place: Frame | None
+
+
+@dataclass
+class Weights(Record):
+    """Digests after an optimizer step. `roles` are wrapped, loose, buffer or broadcast-buffer."""
+
+    optimizer: int
+    step: int
+    names: list[str]
+    roles: list[str]
+    values: list[int]
+    gradients: list[int]
+    first_values: list[int]
+    place: Frame | None
+    bypassed: bool
+    # A DDP model has been updated since this optimizer's first step.
+    spans_updates: bool
+
+
+@dataclass
+class FileUse(Record):
+    """A rank wrote a file anew, or read a checkpoint, after so many collectives of all ranks."""
+
+    path: str
+    is_write: bool
+    is_checkpoint: bool
+    synchronised: int
+    place: Frame | None
+    # By a rename, or under a file lock.
+    is_atomic: bool = False
+
+
+@dataclass
+class DeviceChosen(Record):
+    """A rank called set_device, or first put something on this device."""
+
+    index: int
+    is_explicit: bool
+    local_rank: int
+    place: Frame | None
+
+
+@dataclass
+class PortInUse(Record):
+    port: int
+    place: Frame | None
+
+
+@dataclass
+class SideRun(Record):
+    """A further, short run of the job. `purpose` is resume or nodes."""
+
+    purpose: str
+    records: list[Record]

@@ -1,0 +1,105 @@
+"""Records of a dataset scan."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .base import Failure, Record, Value
+
+
+@dataclass
+class ScanProgress(Record):
+    loader: str
+    done: int
+    total: int | None
+    faults: int
+
+
+@dataclass
+class ScanEnded(Record):
+    loader: str
+    done: int
+    total: int | None
+    seconds: float
+    processes: int
+    cut_short: str = ""  # why, where not every sample was loaded
+    unlisted: dict[str, int] = field(default_factory=dict)  # by topic: those with no record
+    same_as: str = ""  # the loader through which this dataset was scanned instead
+    resumed: int = 0
+    nodes: int = 1
+    lost_nodes: list[int] = field(default_factory=list)
+    label_fields: list[str] = field(default_factory=list)
+
+    OTHER_SHARDS = "they are in other shards"
+
+
+@dataclass
+class ScanSnapshot(Record):
+    """The progress of the scan that is saved under `name` is in the file at `path`."""
+
+    name: str
+    path: str
+
+
+@dataclass
+class Sample(Value):
+    index: Any
+    files: list[str] = field(default_factory=list)
+    # Behind Subset or ConcatDataset.
+    inner_dataset: str = ""
+    inner_index: Any = None
+    # False where the loader's own sampler did not ask for it.
+    drawn: bool = True
+    # In a stream that was divided: the worker that yields it, and after how many others.
+    worker: int | None = None
+    worker_position: int | None = None
+
+
+@dataclass
+class BadSample(Record):
+    """A later record replaces an earlier one of the same sample and topic.
+
+    `kind` is crash, hang, error, collate, memory, nonfinite, label, warning or swallowed.
+    """
+
+    loader: str
+    kind: str
+    sample: Sample
+    failure: Failure
+    repeats: bool | None = None
+    # The earlier sample that sets a crash up.
+    after: Sample | None = None
+    detail: str = ""
+
+    @property
+    def topic(self) -> str:
+        return topic_of(self.kind, self.detail)
+
+
+def topic_of(kind: str, detail: str) -> str:
+    """Faults are listed and counted by it, so that a common one cannot hide a rare one.
+
+    `detail` tells apart the fields that are not finite, and the warnings.
+    """
+    return f"{kind}: {detail}" if detail else kind
+
+
+@dataclass
+class Oddity(Record):
+    """Samples in which one field is unlike the rest, and what the collate function made of one.
+
+    `aspect` is none, type, keys, dtype, rank or size.
+    `collate` is fails, absorbs, passes or untried.
+    """
+
+    loader: str
+    path: str
+    aspect: str
+    usual: str
+    found: str
+    count: int
+    total: int
+    samples: list[Sample]
+    collate: str
+    failure: Failure | None = None

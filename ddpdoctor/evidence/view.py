@@ -1,0 +1,186 @@
+"""All that a run recorded, arranged for the checks."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from .base import Record
+from .job import Crash, Finished, JobEnded, Launched, Machine
+from .loaders import BatchLoaded, Loader, Trial, TrialEnded
+from .rehearsal import Epoch, SideRun, Stepped
+from .scan import BadSample, ScanEnded
+
+R = TypeVar("R", bound=Record)
+_EVALUATION = re.compile(r"(?<![a-z])(e?val|test|dev(?![a-z])|predict|infer)", re.I)
+
+
+@dataclass
+class LoaderView:
+    """One loader of the script, on all the ranks that built it."""
+
+    facts: Loader
+    ranks: dict[int, Loader]
+    results: list[TrialEnded] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.facts.name
+
+    @property
+    def variable(self) -> str:
+        """For code in a fix."""
+        return "loader" if "(" in self.name else self.name
+
+    @property
+    def cells(self) -> list[TrialEnded]:
+        return [result for result in self.results if result.trial.purpose == "matrix"]
+
+    def cell(self, method: str | None, workers: int) -> TrialEnded | None:
+        wanted = Trial(self.facts.key, self.facts.rank, method, workers).id
+        return next((result for result in self.results if result.trial.id == wanted), None)
+
+    def is_like_job(self, trial: Trial) -> bool:
+        """The job's own cell; or, where the options left that out, one of the same kind."""
+        if trial.own or any(result.trial.own for result in self.cells):
+            return trial.own
+        return (trial.method, trial.workers > 1) == (
+            self.facts.method if self.facts.workers else None,
+            self.facts.workers > 1,
+        ) or (trial.method == self.facts.method and 0 < trial.workers <= self.facts.workers)
+
+
+class Evidence:
+    def __init__(self, command: str, target: str, records: list[Record]) -> None:
+        self.command, self.target, self.records = command, target, records
+        self._by_type: dict[type, list[Record]] = defaultdict(list)
+        self._by_trial: dict[tuple[type, str], list[Record]] = defaultdict(list)
+        # A trial that ran again in a later attempt counts as it went then.
+        latest = {r.trial.id: r for r in records if isinstance(r, TrialEnded)}
+        for record in records:
+            trial = getattr(record, "trial", None)
+            trial_id = trial.id if isinstance(trial, Trial) else trial
+            if trial_id in latest and latest[trial_id].attempt != record.attempt:
+                continue
+            self._by_type[type(record)].append(record)
+            if trial_id:
+                self._by_trial[type(record), trial_id].append(record)
+        self.machine = self.of(Machine)[0]
+        self.end = self.of(JobEnded)[-1]
+        self.loaders = self._group_loaders(list(latest.values()))
+        # Trials and crashes whose cause a check has named.
+        self.explained: set[str] = set()
+
+    def of(self, kind: type[R]) -> list[R]:
+        return self._by_type.get(kind, [])  # type: ignore[return-value]
+
+    def during(self, trial: Trial, kind: type[R]) -> list[R]:
+        return self._by_trial.get((kind, trial.id), [])  # type: ignore[return-value]
+
+    def timed_batches(self, trial: Trial) -> list[list[BatchLoaded]]:
+        """Each worker's, less its first, which warms up and is traced."""
+        shares: dict[int, list[BatchLoaded]] = defaultdict(list)
+        for batch in self.during(trial, BatchLoaded):
+            shares[batch.worker].append(batch)
+        return [share[1:] or share for share in shares.values()]
+
+    def samples_per_second(self, trial: Trial) -> float:
+        return sum(
+            sum(batch.count for batch in share) / max(sum(batch.seconds for batch in share), 1e-9)
+            for share in self.timed_batches(trial)
+        )
+
+    def about(self, loader: LoaderView, kind: type[R]) -> list[R]:
+        """The records of one loader, from all its ranks."""
+        return [r for r in self.of(kind) if getattr(r, "loader", None) == loader.facts.key]
+
+    def is_not_set_up(self, loader: LoaderView) -> bool:
+        """Whether a dataset that has no loader yet fails throughout, and so must need one."""
+        if not loader.facts.is_idle:
+            return False
+        scans = self.about(loader, ScanEnded)
+        failed = {
+            str(bad.sample.index) for bad in self.about(loader, BadSample) if bad.kind == "error"
+        }
+        unlisted = sum(scan.unlisted.get("error", 0) for scan in scans)
+        return 2 * (len(failed) + unlisted) > sum(scan.done for scan in scans)
+
+    def open_failures(self, loader: LoaderView) -> list[TrialEnded]:
+        """Failures of the user's that no check has explained yet."""
+        return [
+            result
+            for result in loader.results
+            if result.trial.purpose in ("matrix", "sampler")
+            if result.failure and not result.failure.ours and result.trial.id not in self.explained
+        ]
+
+    @property
+    def crashes(self) -> list[Crash]:
+        """If the script failed, the first cause alone; else those of its helpers."""
+        crashes = sorted(self.of(Crash), key=lambda crash: crash.time)
+        if not any(crash.main for crash in crashes):
+            return crashes
+        first = next(c for c in crashes if c.main or c.kind != "thread")
+        first.main = True
+        return [first]
+
+    def open_crashes(self) -> list[Crash]:
+        return [c for c in self.crashes if not c.failure.ours and c.id not in self.explained]
+
+    @property
+    def reached_training(self) -> bool:
+        return bool(self.of(Stepped)) or any(f.reason == "step" for f in self.of(Finished))
+
+    def side_run(self, purpose: str) -> list[Record]:
+        return next((run.records for run in self.of(SideRun) if run.purpose == purpose), [])
+
+    @property
+    def names_nodes(self) -> bool:
+        """Whether the launch line says that the job has several."""
+        return any(launch.nodes > 1 for launch in self.of(Launched))
+
+    def trains_on(self, loader: LoaderView) -> bool:
+        """False for validation, and where that is the likelier use."""
+        facts = loader.facts
+        fed = {finish.last_loader for finish in self.of(Finished) if finish.reason == "step"}
+        fed |= {epoch.loader for epoch in self.of(Epoch) if epoch.trained}
+        names = f"{facts.name} {facts.place.function if facts.place else ''}"
+        if facts.key in fed or "train" in facts.name.lower():
+            return True
+        if (facts.without_grad and facts.iterated) or _EVALUATION.search(names):
+            return False
+        return not fed or (facts.iterated and self.command != "rehearse")
+
+    @property
+    def ranks_run(self) -> int:
+        sizes = [view.facts.world_size for view in self.loaders]
+        return max([1, *sizes, *(launch.ranks for launch in self.of(Launched))])
+
+    def is_launcher(self, pid: int) -> bool:
+        return any(launch.pid == pid for launch in self.of(Launched))
+
+    def is_one_of_ranks(self, pid: int) -> bool:
+        return self.ranks_run > 1 and not self.is_launcher(pid)
+
+    @property
+    def world_size(self) -> int:
+        """In the real job."""
+        return max([self.ranks_run, *(launch.real_world_size for launch in self.of(Launched))])
+
+    @property
+    def ranks_per_node(self) -> int:
+        """In the real job."""
+        return max([launch.real_ranks_per_node for launch in self.of(Launched)] or [self.ranks_run])
+
+    def _group_loaders(self, results: list[TrialEnded]) -> list[LoaderView]:
+        ranks: dict[str, dict[int, Loader]] = defaultdict(dict)
+        for facts in self.of(Loader):
+            ranks[facts.key][facts.rank] = facts
+        return [
+            LoaderView(
+                by_rank[min(by_rank)], by_rank, [r for r in results if r.trial.loader == key]
+            )
+            for key, by_rank in ranks.items()
+        ]

@@ -1,0 +1,1 @@
+"""Keep the job from changing files or reaching schedulers, installers and trackers."""

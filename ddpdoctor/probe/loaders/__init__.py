@@ -1,0 +1,1 @@
+"""Find the job's loaders and run them under each start method."""

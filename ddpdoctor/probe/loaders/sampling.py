@@ -1,0 +1,85 @@
+"""Walk the real sampler once, so that every trial asks for the same samples."""
+
+from __future__ import annotations
+
+import copy
+import sys
+import time
+from typing import Any
+
+from ...evidence import pulse
+from ...evidence.loaders import Loader, Trial, TrialEnded
+from ...evidence.measures import Drawn
+from .. import blame, state, values
+from . import trial
+from .subject import Subject, innermost, leaf_datasets, length_of, samplers
+
+_MAX_INDEXES = 200_000
+_SECONDS = 3.0
+_MIN_BATCHES, _MAX_BATCHES, _WANTED_SAMPLES = 64, 256, 1024
+
+
+def walk(subject: Subject, facts: Loader, to_its_end: bool = False) -> list[Any] | None:
+    """The batches of indexes that were drawn; None where the sampler failed."""
+    if facts.stream:
+        return []
+    cell = Trial(subject.key, state.rank, None, 0, "sampler", own=True)
+    if state.plan.settled.get(cell.id, "ok") != "ok":
+        return None
+    with trial.running(cell):
+        try:
+            batches, is_whole = _draw(
+                subject.loader, _most_for_scan(subject, facts) if to_its_end else 0
+            )
+        except Exception as error:
+            state.emit(TrialEnded(cell, "error", stage="sampler", failure=blame.failure_of(error)))
+            return None
+        state.emit(TrialEnded(cell, "ok", len(batches), is_whole))
+    subject.epoch_length = len(batches) if is_whole else length_of(subject.loader._index_sampler)
+    wanted = min(max(_WANTED_SAMPLES // (facts.batch_size or 1), _MIN_BATCHES), _MAX_BATCHES)
+    subject.is_whole_epoch = is_whole and len(batches) <= wanted
+    subject.index_batches = batches[:wanted]
+    if is_whole and not subject.is_whole_epoch:
+        subject.index_batches.insert(2, batches[-1])  # the short one, before time runs out
+    return batches
+
+
+def report_for_ranks(subject: Subject, batches: list[Any]) -> None:
+    """So that the ranks' shares can be compared."""
+    loader = subject.loader
+    flat = [key for batch in batches for key in batch] if loader._auto_collation else batches
+    numbers = {id(leaf): n for n, leaf in enumerate(leaf_datasets(loader.dataset))}
+    keys = []
+    for key in map(values.plain_index, flat):
+        leaf, index = innermost(loader.dataset, key)
+        inner = index if isinstance(index, int) else values.quick_digest(index)
+        keys.append(inner * len(numbers) + numbers.get(id(leaf), 0))
+    settings = [values.attributes(sampler) for sampler in samplers(loader)]
+    repeats = any(
+        s.get("replacement") or s.get("num_repeats") or s.get("repetitions") for s in settings
+    )
+    repeats |= any(type(s).__name__.startswith(("RASampler", "Repeat")) for s in samplers(loader))
+    state.emit(Drawn(subject.key, keys, len(batches) == subject.epoch_length, repeats))
+
+
+def _most_for_scan(subject: Subject, facts: Loader) -> int:
+    """A sampler with a length ends; one without is given twice the dataset's."""
+    has_length = length_of(subject.loader._index_sampler) is not None
+    return sys.maxsize if has_length else max(2 * (facts.length or 0), _MAX_INDEXES)
+
+
+def _draw(loader: Any, most: int) -> tuple[list[Any], bool]:
+    batches, drawn = [], 0
+    state.pulse().beat(pulse.SAMPLER)
+    deadline = time.monotonic() + _SECONDS
+    for batch in loader._index_sampler:
+        is_iterator = hasattr(batch, "__next__")
+        # Some samplers fill the same list again.
+        batches.append(list(batch) if is_iterator else copy.copy(batch))
+        drawn += (length_of(batches[-1]) or 1) if loader._auto_collation else 1
+        is_late = time.monotonic() > deadline and len(batches) > 2
+        if is_late and most:
+            state.pulse().beat(pulse.SAMPLER)
+        if drawn > (most or _MAX_INDEXES) or (is_late and not most):
+            return batches, False
+    return batches, True

@@ -1,0 +1,1 @@
+"""Play the whole job in miniature: shorten its loops, and record what its ranks do."""

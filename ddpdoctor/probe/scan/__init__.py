@@ -1,0 +1,1 @@
+"""Load every sample in disposable processes."""

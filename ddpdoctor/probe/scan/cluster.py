@@ -1,0 +1,94 @@
+"""Share a scan among the nodes of a torchrun launch, through its store.
+
+Nodes take blocks from a counter and publish what they have found. The first merges it all, and
+scans again whatever a lost node had taken but not published.
+"""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import json
+import time
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from ...evidence.plan import Launch
+from .tally import Tally
+
+_CONNECT = datetime.timedelta(seconds=120)
+_BLOCKS_PER_NODE, _MAX_BLOCK = 64, 100_000
+_BEAT_SECONDS, _PUBLISH_SECONDS, _LOST_SECONDS = 1.0, 5.0, 15.0
+
+
+@functools.cache
+def _store(address: str, port: int, is_host: bool) -> Any:
+    import torch
+
+    # torch.distributed's own name for it leads to the job's private, loopback stores.
+    native = torch._C._distributed_c10d.TCPStore
+    return native(address, port, None, is_host, _CONNECT, wait_for_workers=False)
+
+
+class Cluster:
+    def __init__(self, launch: Launch, scan: str, total: int, tally: Tally) -> None:
+        self._launch, self._total, self._tally = launch, total, tally
+        self._store = _store(launch.address, launch.port, launch.hosts_store)
+        self._prefix = f"ddpdoctor/{launch.run}/{zlib.crc32(ascii(scan).encode())}"
+        self._block = max(1, min(total // (launch.size * _BLOCKS_PER_NODE), _MAX_BLOCK))
+        self._beat_at = self._published_at = 0.0
+        self.is_first = launch.rank == 0
+        self.done_elsewhere = 0
+        self.nodes = 1
+        self.lost: list[int] = []
+        self.tick()
+
+    def _key(self, what: str, rank: int) -> str:
+        return f"{self._prefix}/{what}/{rank}"
+
+    def _get(self, what: str, rank: int) -> bytes:
+        key = self._key(what, rank)
+        return bytes(self._store.get(key)) if self._store.check([key]) else b""
+
+    def take(self) -> tuple[int, int] | None:
+        start = (self._store.add(f"{self._prefix}/next", 1) - 1) * self._block
+        return (start, min(start + self._block, self._total)) if start < self._total else None
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        if now < self._beat_at + _BEAT_SECONDS:
+            return
+        self._beat_at = now
+        if self.is_first:
+            beats = [self._get("beat", rank).split() for rank in range(1, self._launch.size)]
+            self.done_elsewhere = sum(int(beat[0]) for beat in beats if beat)
+            return
+        self._store.set(self._key("beat", self._launch.rank), f"{self._tally.count} {now}")
+        if now > self._published_at + _PUBLISH_SECONDS:
+            self.publish()
+
+    def publish(self, is_last: bool = False) -> None:
+        text = json.dumps(self._tally.to_json())
+        self._store.set(self._key("tally", self._launch.rank), zlib.compress(text.encode(), 1))
+        self._published_at = time.monotonic()
+        if is_last:
+            self._store.set(self._key("beat", self._launch.rank), f"{self._tally.count} finished")
+
+    def gather(self, goes_on: Callable[[], bool]) -> list[dict[str, Any]]:
+        """Wait for each node that took part to finish or fall silent."""
+        heard: dict[int, tuple[bytes, float]] = {}
+        waiting = set(range(1, self._launch.size))
+        while waiting and goes_on():
+            for rank in sorted(waiting):
+                beat, now = self._get("beat", rank), time.monotonic()
+                if heard.setdefault(rank, (beat, now))[0] != beat:
+                    heard[rank] = (beat, now)
+                is_lost = now > heard[rank][1] + _LOST_SECONDS
+                self.lost += [rank] * is_lost
+                if not beat or beat.endswith(b"finished") or is_lost:
+                    waiting.remove(rank)
+            time.sleep(0.05 if waiting else 0)
+        found = [self._get("tally", rank) for rank in range(1, self._launch.size)]
+        self.nodes, self.done_elsewhere = 1 + sum(map(bool, found)), 0
+        return [json.loads(zlib.decompress(packed)) for packed in found if packed]

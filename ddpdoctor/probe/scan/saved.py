@@ -1,0 +1,128 @@
+"""Save a scan's progress, and take it up again if the dataset is still the same."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import posix
+import time
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from ...evidence.base import Failure
+from ...evidence.job import Crash
+from ...evidence.scan import ScanSnapshot
+from .. import holdings, source, state, values
+from ..guard import files
+from ..loaders.subject import leaf_datasets, length_of
+from .tally import Tally
+
+_SECONDS = 2.0
+_WHOLE_LISTS_UP_TO = 2_000_000
+_MAX_FOLDERS = 20_000
+_CHECKING_SECONDS = 60.0
+
+
+def fingerprint(dataset: Any, keys: Sequence[Any]) -> dict[str, int]:
+    """By what a message would call it."""
+    some_keys = [keys[n] for n in range(0, len(keys), len(keys) // 1000 + 1)]
+    found = {
+        "its length": length_of(dataset) or 0,
+        "its keys": values.digest([len(keys), some_keys]),
+    }
+    for leaf in leaf_datasets(dataset)[:100]:
+        found[f"the code of {type(leaf).__name__}"] = source.class_digest(type(leaf))
+    for held in holdings.walk({"dataset": dataset}):
+        if held.parent is None or (held.attribute and held.path.count(".") <= 2):
+            named = {f"{held.path}.{n}": v for n, v in values.attributes(held.value).items()}
+            found.update(
+                {path: _digest(value) for path, value in (named or {held.path: held.value}).items()}
+            )
+    return found
+
+
+def _digest(value: Any) -> int:
+    if isinstance(value, (list, tuple)):
+        step = len(value) // _WHOLE_LISTS_UP_TO + 1
+        return hash(tuple(map(values.quick_digest, value[::step])))
+    if isinstance(value, (str, os.PathLike)):
+        with contextlib.suppress(OSError, ValueError):
+            # A file that the job has just written is new in every run.
+            if os.path.isfile(value) and files.readable(value) is value:
+                status = os.stat(value)
+                return values.digest([value, status.st_size, status.st_mtime_ns])
+    return values.digest(value) if not values.attributes(value) else 0
+
+
+class Saver:
+    def __init__(self, name: str, identity: dict[str, int], tally: Tally) -> None:
+        self._name, self._identity, self._tally = name, identity, tally
+        self._began = time.time()
+        self._folders: dict[str, set[str]] = {}
+        self._due = time.monotonic() + _SECONDS
+
+    def note_folders(self, places: set[tuple[str, str]]) -> None:
+        """Where samples were read from, and the extensions of those files."""
+        for folder, extension in places:
+            if len(self._folders) < _MAX_FOLDERS:
+                self._folders.setdefault(os.path.abspath(folder), set()).add(extension)
+
+    def save(self, now: bool = False) -> None:
+        started = time.monotonic()
+        if not state.plan.state_path or not (now or started > self._due):
+            return
+        scan = {
+            "dataset": self._identity,
+            "began": self._began,
+            "folders": {folder: sorted(found) for folder, found in self._folders.items()},
+            **self._tally.to_json(),
+        }
+        path = state.folder.note(f"snapshot-{zlib.crc32(ascii(self._name).encode())}")
+        with open(f"{path}.draft", "w") as draft:
+            draft.write(json.dumps(scan))
+        os.replace(draft.name, path)
+        state.emit(ScanSnapshot(self._name, path))
+        self._due = time.monotonic() + max(_SECONDS, 10 * (time.monotonic() - started))
+
+    def stored(self) -> dict[str, Any] | None:
+        """The progress to resume from. Ends the job if that is of another dataset."""
+        if not state.plan.resume or not os.path.exists(state.plan.state_path):
+            return None
+        with open(state.plan.state_path, "rb") as file:
+            scan: dict[str, Any] | None = json.load(file)["scans"].get(self._name)
+        if scan is None:
+            return None
+        then = scan["dataset"]
+        differing = (
+            what
+            for what in {**then, **self._identity}
+            if then.get(what) != self._identity.get(what)
+        )
+        changed = next(differing, "") or _changed_file(scan["folders"], scan["began"])
+        if changed:
+            message = (
+                f"the dataset of {self._name} has changed since its scan was saved ({changed} "
+                "differs), so it cannot be resumed. Scan it again without --resume"
+            )
+            state.emit(Crash("target", Failure("", message)))
+            os._exit(2)
+        self._began = scan["began"]
+        self._folders = {folder: set(found) for folder, found in scan["folders"].items()}
+        return scan
+
+
+def _changed_file(folders: dict[str, list[str]], since: float) -> str:
+    deadline = time.monotonic() + _CHECKING_SECONDS
+    for folder, extensions in folders.items():
+        with contextlib.suppress(OSError), posix.scandir(folder) as entries:
+            for entry in entries:
+                is_ours = entry.path in (state.plan.state_path, *state.plan.outputs)
+                if os.path.splitext(entry.name)[1] in extensions and not is_ours:
+                    with contextlib.suppress(OSError):
+                        if entry.is_file() and entry.stat().st_ctime > since:
+                            return os.path.relpath(entry.path)
+                if time.monotonic() > deadline:
+                    return ""
+    return ""

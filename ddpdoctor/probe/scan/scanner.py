@@ -1,0 +1,292 @@
+"""A forked process that loads samples. It says which one before it starts, so it may die."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import gc
+import os
+import random
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ...evidence import pulse
+from ...evidence.base import Failure
+from ...evidence.loaders import Loader
+from ...evidence.scan import topic_of
+from .. import adapters, blame, descriptors, frames, state, usage, values
+from ..devices import choice
+from ..guard import files
+from ..loaders.subject import loads_batches
+from . import labels, opens, remarks, uniform
+from .collating import Collator
+from .signature import Signature, Signer, non_finite
+from .tally import Fault
+
+# Samples that load faster than this are inspected a batch at a time.
+_QUICK_SECONDS, _QUICK_BYTES, _QUICK_BATCH = 50e-6, 64 << 10, 512
+FAILED = object()
+
+
+@dataclass
+class Assignment:
+    loader: Any
+    facts: Loader
+    keys: Sequence[Any]
+    # The sampler may put any two samples into one batch.
+    mixes: bool
+    # How many workers a stream is divided among. Positions then count as if they took turns.
+    stream_workers: int = 1
+
+    @property
+    def batch_size(self) -> int:
+        return self.facts.batch_size or (8 if self.loader._auto_collation else 1)
+
+
+@dataclass
+class Findings:
+    """What a stretch of samples showed, apart from its faults, which are sent as they come."""
+
+    start: int
+    stop: int = 0
+    forms: dict[Signature, list[int]] = field(default_factory=dict)
+    unlisted: Counter[str] = field(default_factory=Counter)
+    folders: set[tuple[str, str]] = field(default_factory=set)
+    label_fields: set[str] = field(default_factory=set)
+    # With a stream's last findings: why it was left, or empty if it came to its end.
+    ending: str | None = None
+
+
+class Scanner:
+    """Takes `(method name, *arguments)` from its pipe, and answers with tuples, never tensors."""
+
+    def __init__(self, assignment: Assignment, pipe: Any, beat: pulse.Pulse) -> None:
+        self._job, self._pipe, self._pulse = assignment, pipe, beat
+        self._dataset, self._keys = assignment.loader.dataset, assignment.keys
+        self._is_batched = assignment.loader._auto_collation and loads_batches(self._dataset)
+        self._signer = Signer()
+        self._collator = Collator(assignment.loader, self._get, beat, assignment.mixes)
+        self._found = Findings(0)
+        self._full_topics: list[str] = []
+        self._is_quick = False
+        self._stream: Any = None
+
+    def serve(self, number: int, of: int) -> None:
+        leave = os._exit
+        try:
+            self._become_worker(number, of)
+        except BaseException as error:
+            self._pipe.send(("broken", blame.failure_of(error)))
+            leave(1)
+        try:
+            while True:
+                self._pulse.beat(pulse.IDLE)
+                task, *arguments = self._pipe.recv()
+                getattr(self, task)(*arguments)
+        except Exception as error:
+            self._pipe.send(("broken", Failure("", "", ours=blame.internal_error(error))))
+        finally:
+            leave(1)
+
+    def _become_worker(self, number: int, of: int) -> None:
+        loader = self._job.loader
+        gc.freeze()  # or each collection walks, and so copies, all that the parent holds
+        usage.reuse_freed_memory()
+        frames.arm_stack_dumps()
+        frames.dump_on_exit()
+        descriptors.stop_sharing_positions()
+        self._pulse.beat(pulse.INIT)
+        seed = random.SystemRandom().getrandbits(32)
+        random.seed(seed)
+        if "numpy" in sys.modules:
+            sys.modules["numpy"].random.seed(seed)
+        count = min(of, loader.num_workers)
+        adapters.of(loader).become_worker(loader, number % (count or 1), count, seed)
+        if count and loader.worker_init_fn is not None:
+            loader.worker_init_fn(number % count)
+        self._listener = remarks.Listener()
+        files.on_read = self._note_file
+        choice.rest_until_needed()
+
+    def _note_file(self, path: str) -> None:
+        if files.is_data(path):
+            self._pulse.add_file(path)
+            folder, _, name = path.rpartition("/")
+            self._found.folders.add((folder, os.path.splitext(name)[1]))
+
+    def _get(self, position: int) -> Any:
+        key = self._keys[position]
+        if not self._is_batched:
+            return self._dataset[key]
+        loaded = self._dataset.__getitems__([key])
+        return loaded[0] if isinstance(loaded, list) and len(loaded) == 1 else loaded
+
+    def _send(
+        self, position: int, kind: str, describe: Callable[[], Failure], detail: str = ""
+    ) -> None:
+        topic = topic_of(kind, detail)
+        if topic in self._full_topics or kind in self._full_topics:
+            self._found.unlisted[topic if topic in self._full_topics else kind] += 1
+        else:
+            read = self._pulse.files()
+            self._pipe.send(("fault", Fault(position, kind, describe(), read, detail)))
+
+    def _send_error(self, position: int, error: BaseException) -> None:
+        is_memory = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+        self._listener.take()
+        self._send(position, "memory" if is_memory else "error", lambda: blame.failure_of(error))
+
+    def _send_findings(self, message: str, stop: int) -> None:
+        self._pulse.beat(pulse.IDLE)
+        found, self._found = self._found, Findings(stop)
+        found.stop = stop
+        self._pipe.send((message, found))
+
+    def _inspect(self, position: int, load: Callable[[int], Any]) -> Any:
+        """The sample, or `FAILED`. A stream's end is left to the caller."""
+        self._pulse.beat(pulse.SAMPLE, position)
+        self._signer.suspicious = False
+        try:
+            sample = load(position)
+            with values.plain_torch():
+                signature = self._signer.sign(sample)
+                invalid = non_finite(sample) if self._signer.suspicious else []
+                classes = list(labels.fields(sample)) if state.plan.num_classes else []
+        except BaseException as error:
+            if isinstance(error, StopIteration) and self._job.facts.stream:
+                raise
+            if choice.is_needed_again(error):
+                self._stream = None
+                return self._inspect(position, load)
+            self._send_error(position, error)
+            return FAILED
+        self._found.forms.setdefault(signature, []).append(position)
+        self._found.label_fields.update(path for path, _ in classes)
+        for kind, detail, failure in self._listener.take():
+            self._send(position, kind, partial(copy.copy, failure), detail)
+        for value, path in invalid:
+            self._send(position, "nonfinite", partial(Failure, value, path), f"{value} in {path}")
+        if classes and (wrong := labels.fault(classes)) is not None:
+            self._send(position, "label", lambda: wrong)
+        return sample
+
+    def _collate(self, positions: list[int], samples: list[Any]) -> None:
+        """The default function fails only on forms, which the census covers."""
+        if not self._job.facts.default_collate:
+            for position, failure in self._collator.failures(positions, samples).items():
+                self._pipe.send(("fault", Fault(position, "collate", failure, [])))
+            self._listener.take()
+
+    def _load_carefully(self, positions: Sequence[int], singly: bool = False) -> None:
+        started = time.perf_counter()
+        keeps = not self._job.facts.default_collate and not singly
+        good, samples, sample = [], [], None
+        for position in positions:
+            del sample  # first, so that the next one reuses memory which is still in the cache
+            sample = self._inspect(position, self._get)
+            if sample is not FAILED:
+                good.append(position)
+                samples += [sample] * keeps
+                if singly and not self._job.facts.default_collate:
+                    self._collator.try_alone(position)
+        is_fast = time.perf_counter() - started < _QUICK_SECONDS * len(positions)
+        is_plain = len(good) == len(positions) and not state.plan.num_classes
+        self._is_quick = is_plain and (is_fast or self._is_batched) and _is_small(sample)
+        self._collate(good, samples)
+
+    def _load_quickly(self, start: int, stop: int) -> None:
+        dataset, keys, current = self._dataset, self._keys, self._pulse.position
+        positions, samples = range(start, stop), None
+        self._pulse.beat(pulse.COLLATE if self._is_batched else pulse.SAMPLE, start)
+        started = time.perf_counter()
+        try:
+            if self._is_batched:
+                samples = dataset.__getitems__([keys[position] for position in positions])
+            elif keys == range(len(keys)):
+                samples = [dataset[current[0]] for current[0] in positions]
+            else:
+                samples = [dataset[keys[current[0]]] for current[0] in positions]
+        except BaseException as error:
+            if not self._is_batched and not choice.is_needed_again(error):
+                failed = current[0]
+                self._send_error(failed, error)  # now, as it may not happen a second time
+                self._load_carefully([position for position in positions if position != failed])
+                return
+        is_slow = time.perf_counter() - started > _QUICK_SECONDS * len(positions)
+        is_whole = isinstance(samples, list) and len(samples) == len(positions)
+        if (
+            samples is None
+            or not is_whole
+            or self._listener.take()
+            or not self._sign_all(positions, samples)
+        ):
+            self._load_carefully(positions)
+            return
+        self._is_quick = self._is_batched or not is_slow
+        self._collate(list(positions), samples)
+
+    def _sign_all(self, positions: range, samples: list[Any]) -> bool:
+        """False if one of them needs a closer look."""
+        self._signer.suspicious = False
+        with contextlib.suppress(Exception), values.plain_torch():
+            if uniform.is_uniform(samples):
+                self._found.forms.setdefault(self._signer.sign(samples[0]), []).extend(positions)
+                return True
+            signatures = [self._signer.sign(sample) for sample in samples]
+            if not self._signer.suspicious:
+                for position, signature in zip(positions, signatures):
+                    self._found.forms.setdefault(signature, []).append(position)
+                return True
+        return False
+
+    def load_range(
+        self, start: int, stop: int, full_topics: list[str], singly: bool = False
+    ) -> None:
+        self._found.start, self._full_topics = start, full_topics
+        while start < stop:
+            is_quick = self._is_quick and not singly
+            size = self._job.batch_size
+            if self._job.facts.default_collate:
+                size = _QUICK_BATCH if is_quick and not self._is_batched else max(size, 8)
+            end = min(stop, start + size)
+            if is_quick:
+                self._load_quickly(start, end)
+            else:
+                self._load_carefully(range(start, end), singly)
+            start = end
+        self._send_findings("done", stop)
+
+    def load_watched(self, position: int) -> None:
+        from multiprocessing.reduction import send_handle
+
+        listener = opens.listen()
+        if listener is not None:
+            self._pipe.send(("listener",))
+            send_handle(self._pipe, listener, os.getppid())
+            os.close(listener)
+        self._listener.takes_every_line = True
+        self.load_range(position, position + 1, [], singly=True)
+
+    def load_in_turn(self, positions: list[int]) -> None:
+        """To see whether the process survives them."""
+        for position in positions:
+            self._pulse.beat(pulse.SAMPLE, position)
+            with contextlib.suppress(Exception):
+                self._get(position)
+        self._send_findings("done", 0)
+
+    def try_collate(self, odd: int, usual: list[int]) -> None:
+        choice.wake()
+        self._pipe.send(
+            ("collated", *self._collator.verdict_on(odd, usual, min(self._job.batch_size, 4)))
+        )
+
+
+def _is_small(sample: Any) -> bool:
+    arrays = (leaf for _, leaf in values.leaves(sample) if values.is_array(leaf))
+    return sum(map(values.byte_size, arrays)) < _QUICK_BYTES

@@ -1,0 +1,40 @@
+"""A process's memory and CPU time. Readings are 0 where there is no /proc."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+_TICKS = os.sysconf("SC_CLK_TCK")
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+
+
+def _fields(pid: int, name: str) -> list[bytes]:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def private_memory(pid: int) -> int:
+    """Resident memory, less mapped files, which the kernel can take back."""
+    fields = _fields(pid, "statm")
+    return (int(fields[1]) - int(fields[2])) * _PAGE if fields else 0
+
+
+def cpu_seconds(pid: int) -> float:
+    return sum(map(int, _fields(pid, "stat")[11:13])) / _TICKS
+
+
+def reuse_freed_memory() -> None:
+    """glibc may hand a sample's buffers back to the kernel, and fault them in for the next.
+
+    That costs a fifth of an image's time. These are the limits that glibc itself adapts up to.
+    """
+    import ctypes
+
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 32 << 20)
+        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 64 << 20)

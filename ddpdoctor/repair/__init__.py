@@ -1,0 +1,1 @@
+"""`ddpdoctor fix`: patches for findings, and their proof."""

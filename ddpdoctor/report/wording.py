@@ -1,0 +1,109 @@
+"""Phrases that several formats share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from ..evidence.units import counted, numbered
+from ..finding import SEVERITIES, Cell, Finding, LoaderSummary, Report
+from ..paths import place_text
+
+_SAMPLES_SHOWN = 6
+_REFUSALS_SHOWN = 10
+_METHODS = ("fork", "spawn", "forkserver")
+
+
+def outcome(report: Report) -> tuple[str, str]:
+    """The verdict, and what it rests on."""
+    is_applied = "applied" in dict(report.run)
+    tally = Counter(
+        "cure" if is_applied and f.fix.verified else f.severity for f in report.findings
+    )
+    counts = ", ".join(counted(tally[name], name) for name in ("cure", *SEVERITIES) if tally[name])
+    word = "interrupted" if report.interrupted else report.verdict
+    return word, f"{counts or 'no findings'} in {report.target}"
+
+
+def finding_lines(finding: Finding) -> Iterator[tuple[str, str]]:
+    """All but its title, place and fix."""
+    yield from finding.details
+    samples = finding.samples
+    if any(sample["files"] for sample in samples):
+        shown = _SAMPLES_SHOWN
+        lines = [f"{_index_text(s)}  {files_text(s['files'])}" for s in samples[:shown]]
+    else:
+        shown = 4 * _SAMPLES_SHOWN
+        lines = [", ".join(map(_index_text, samples[:shown]))]
+    if len(samples) > shown:
+        lines.append(f"and {len(samples) - shown:,} more; --bad-list and --json have them all")
+    if samples:
+        yield "samples" if len(samples) > 1 else "sample", "\n".join(lines)
+    if finding.simulated:
+        yield "basis", "the stand-in accelerator; no real device was used"
+
+
+def run_lines(report: Report) -> Iterator[tuple[str, str]]:
+    guard = report.guard
+    yield from report.run
+    if guard["protection"]:
+        yield "guard", guard["protection"]
+    if guard["diverted"]:
+        yield "diverted", f"to scratch and discarded: {files_text(guard['diverted'])}"
+    if guard["refused"]:
+        refusals = guard["refused"][:_REFUSALS_SHOWN]
+        yield "refused", "\n".join(f"{refusal['what']} ({refusal['kind']})" for refusal in refusals)
+
+
+def loader_text(loader: LoaderSummary) -> str:
+    facts = [loader.dataset]
+    facts += [counted(loader.length, "sample")] if loader.length is not None else []
+    facts += [f"batches of {loader.batch_size}"] if loader.batch_size else []
+    where = f" at {place_text(loader.place)}" if loader.place else ""
+    return f"{loader.name}{where} ({', '.join(facts)})"
+
+
+def matrix(loader: LoaderSummary) -> tuple[list[int], list[tuple[str, list[Cell | None]]]]:
+    """The worker counts, and a row for each start method."""
+    counts = sorted({cell.num_workers for cell in loader.matrix})
+    cells = {(cell.start_method, cell.num_workers): cell for cell in loader.matrix}
+    methods = [m for m in _METHODS if any(m == method for method, _ in cells)] or [
+        loader.start_method
+    ]
+    # With no workers the start method plays no part: one trial serves all rows.
+    return counts, [
+        (method, [cells.get((method, n) if n or row else (None, 0)) for n in counts])
+        for row, method in enumerate(methods)
+    ]
+
+
+def cell_text(cell: Cell | None) -> str:
+    return "" if cell is None else cell.outcome + " *" * cell.own
+
+
+def _index_text(sample: dict[str, Any]) -> str:
+    if "worker" in sample:
+        return f"{sample['index']} (worker {sample['worker']}, at {sample['worker_position']})"
+    inner = (
+        f" ({sample['inner_dataset']}[{sample['inner_index']}])" if "inner_index" in sample else ""
+    )
+    return f"{sample['index']}{inner}"
+
+
+def files_text(files: list[str]) -> str:
+    more = f" and {len(files) - 3:,} more" if len(files) > 3 else ""
+    return ", ".join(name.replace("\n", "\\n") for name in files[:3]) + more
+
+
+def scan_text(scan: dict[str, Any]) -> str:
+    if "same_as" in scan:
+        return f"its dataset was scanned through {scan['same_as']}"
+    amount = f"all {scan['scanned']:,}" if scan["complete"] else f"{scan['scanned']:,}"
+    how = f" in {scan['seconds']:.1f} s by {counted(scan['processes'], 'process')}"
+    how += f" on each of {scan['nodes']} nodes" if scan["nodes"] > 1 else ""
+    how += f"; {scan['resumed']:,} of them before it was resumed" if scan["resumed"] else ""
+    if scan["lost_nodes"]:
+        how += f"; the share of {numbered('rank', scan['lost_nodes'])}, which was lost, was redone"
+    how += f"; labels in {', '.join(scan['label_fields'][:4])}" if scan["label_fields"] else ""
+    return f"{amount} scanned{how if scan['processes'] else ''}"

@@ -1,0 +1,1 @@
+"""Start, watch and end the job. Never imports torch or the user's code."""

@@ -1,0 +1,178 @@
+"""Run the job as often as it takes to examine everything, and to be sure of what failed."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+
+from ..errors import WrongUse
+from ..evidence.base import Record
+from ..evidence.job import Finished, Gap, Launched, Machine
+from ..evidence.loaders import Loader, LoaderBuilt, LoaderTaken, TrialEnded
+from ..evidence.plan import Plan, RunFolder
+from ..evidence.scan import BadSample, ScanEnded
+from ..evidence.view import Evidence
+from ..paths import place_text
+from . import attempt, excuses
+from .attempt import Attempt, Observer, is_about_script
+from .target import Target
+
+_MAX_ATTEMPTS = 12
+DEFAULT_RANKS = 2
+# What a confirming attempt may spend in loops that were cut short before.
+_CONFIRMING_SECONDS = 60.0
+
+
+class Examination:
+    def __init__(self, target: Target, plan: Plan, observer: Observer) -> None:
+        self._target, self._plan, self._observer = target, plan, observer
+        self._ranks = plan.nproc if (plan.nproc or 0) > 1 else None
+        # From earlier attempts, whose trials still count.
+        self._kept: list[Record] = []
+
+    def run(self, machine: Machine) -> Evidence:
+        last = self._first_attempt()
+        if self._needs_launcher(last):
+            self._ranks = self._plan.nproc or DEFAULT_RANKS
+            last = self._attempt(f"the script needs a launcher; starting {self._ranks} ranks")
+        last = self._without_stand_in(self._confirm(self._complete(last)))
+        self._reject_wrong_use(last)
+        return Evidence(
+            self._plan.command, self._target.label, [machine, *self._kept, *last.records]
+        )
+
+    def _first_attempt(self) -> Attempt:
+        return self._attempt()
+
+    def _afterwards(self, result: Attempt, folder: RunFolder) -> None:
+        """While the files that an attempt wrote are still there."""
+
+    def _attempt(self, why: str = "", **changes: object) -> Attempt:
+        if why:
+            self._observer.on_retry(why)
+        plan = replace(self._plan, **changes)  # type: ignore[arg-type]
+        self._plan.attempt += 1
+        result = attempt.run(
+            self._target, plan, self._ranks, self._observer, None, self._afterwards
+        )
+        excuses.excuse_crash(result, plan)
+        return result
+
+    def _can_retry(self, last: Attempt) -> bool:
+        is_cut_off = last.end.how in ("interrupted", "timeout", "memory", "diverged")
+        return not is_cut_off and self._plan.attempt < _MAX_ATTEMPTS
+
+    def _needs_launcher(self, last: Attempt) -> bool:
+        wanted = last.crash is not None and last.crash.wanted_launcher and last.crash.main
+        wanted = wanted and not last.of(Launched)  # it starts its ranks itself
+        return (
+            wanted and not self._ranks and self._target.can_add_launcher and self._can_retry(last)
+        )
+
+    def _keep(self, earlier: Attempt) -> None:
+        """The next attempt skips what this one settled."""
+        self._kept += [r for r in earlier.records if not is_about_script(r)]
+        settled = self._plan.settled
+        settled.update({result.trial.id: result.outcome for result in earlier.of(TrialEnded)})
+        settled.update({f"scan-{scan.loader}": "ok" for scan in earlier.of(ScanEnded)})
+
+    def _complete(self, last: Attempt) -> Attempt:
+        """A trial may take the script's process with it; start it again for what is left."""
+        while self._can_retry(last):
+            before = (len(self._plan.settled), len(self._plan.examine_when_built))
+            taken = {r.key for r in [*self._kept, *last.records] if isinstance(r, LoaderTaken)}
+            untaken = [r.key for r in last.of(LoaderBuilt) if r.key not in taken]
+            results = [r for r in [*self._kept, *last.records] if isinstance(r, TrialEnded)]
+            ended = {result.trial.id for result in results}
+            has_trials_left = any(
+                trial.id not in ended for loader in last.of(Loader) for trial in loader.trials
+            )
+            was_cut_off = not last.crash and (has_trials_left or not last.of(Finished))
+            can_go_on = any(r.outcome == "ok" and r.trial.purpose == "matrix" for r in results)
+            if not was_cut_off and not untaken:
+                break
+            if last.end.how == "idle" and not untaken:
+                break
+            if was_cut_off and not (untaken or has_trials_left or can_go_on):
+                break
+            if last.crash or last.of(Finished) or last.end.how == "idle":
+                self._plan.examine_when_built = list({*self._plan.examine_when_built, *untaken})
+            fresh = ended - self._plan.settled.keys()
+            if not fresh and before[1] == len(self._plan.examine_when_built):
+                break
+            self._keep(last)
+            last = self._attempt("the script's process was lost; starting it again for the rest")
+        return last
+
+    def _confirm(self, last: Attempt) -> Attempt:
+        """What failed after we fed or shortened a loop must fail with the real loader too."""
+        crash = last.crash
+        doubtful_crash = crash is not None and crash.after_replay and not crash.failure.ours
+        results = [r for r in [*self._kept, *last.records] if isinstance(r, TrialEnded)]
+        doubtful = [r for r in results if r.after_cut and r.failure and not r.culprits]
+        if not doubtful_crash and not doubtful:
+            return last
+        is_broken = any(r.trial.own and r.failure and r not in doubtful for r in results)
+        if self._can_retry(last) and not is_broken and not last.of(BadSample):
+            kept, settled = list(self._kept), dict(self._plan.settled)
+            self._keep(last)
+            for result in doubtful:
+                del self._plan.settled[result.trial.id]
+            deadline = time.monotonic() + last.seconds + _CONFIRMING_SECONDS
+            deadline = min(deadline, self._plan.deadline or deadline)
+            again = self._attempt(
+                "confirming with the real loaders", real_batches=True, deadline=deadline
+            )
+            if again.end.how in ("done", "exited", "interrupted"):
+                return again
+            self._kept, self._plan.settled = kept, settled
+        if crash is not None and doubtful_crash:
+            crash.failure.ours = (
+                f"it raised {crash.failure.headline} after ddpdoctor had shortened its loops, "
+                "and that could not be confirmed with the real loaders"
+            )
+        return last
+
+    def _without_stand_in(self, last: Attempt) -> Attempt:
+        """A crash that has to do with devices is the user's only if it needs no stand-in."""
+        crash = last.crash
+        if crash is None or not excuses.may_come_from_stand_in(last):
+            return last
+        failure = crash.failure
+        failure.ours = failure.ours or (
+            f"it raised {failure.headline[:200]} on the stand-in accelerator, and might not on a "
+            "real one"
+        )
+        if not self._can_retry(last):
+            return last
+        self._keep(last)
+        self._plan.accelerator = "none"
+        again = self._confirm(self._complete(self._attempt("trying again without the stand-in")))
+        if again.crash is None:
+            where = f" from {place_text(failure.place)} on" if failure.place else ""
+            self._kept.append(Gap(f"the script's use of devices{where}", failure.ours))
+            return again
+        other = again.crash.failure
+        if (other.headline, other.place) == (failure.headline, failure.place):
+            return again
+        self._keep(again)
+        return last.without_examinations()
+
+    def _reject_wrong_use(self, last: Attempt) -> None:
+        crash = last.crash
+        if crash is None or crash.kind not in ("target", "arguments"):
+            return
+        if crash.kind == "target":
+            raise WrongUse(crash.failure.message.rpartition(f"{self._plan.python}: ")[2])
+        lines = [line for line in last.end.output.splitlines() if line.strip()]
+        complaint = next(
+            (line for line in lines if "error" in line.lower()), crash.failure.headline
+        )
+        if self._target.has_launcher and "unrecognized arguments: --local-rank" in complaint:
+            crash.kind, crash.failure.message = "launcher-argument", complaint
+            return
+        raise WrongUse(
+            f"{self._target.label} rejected its arguments: {complaint}",
+            f"The script's own arguments go after --, as in: "
+            f"ddpdoctor {self._plan.command} {self._target.label} -- --epochs 1",
+        )

@@ -1,0 +1,97 @@
+"""A running job, as the runner holds it: its processes, its output and its exit status."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from ..errors import WrongUse
+
+_TAIL_BYTES = 64 << 10
+_PACKAGE_PARENT = Path(__file__).parents[2]
+
+
+class Job:
+    def __init__(
+        self,
+        command: list[str],
+        environment: dict[str, str],
+        folder: str,
+        writable: list[str] | None,
+        on_output: Callable[[bytes], None],
+    ) -> None:
+        """`writable` is what Landlock allows, or None to do without it."""
+        self.pid = 0
+        self.status: int | None = None
+        self._tail = b""
+        self._keeper = subprocess.Popen(
+            [sys.executable, "-B", "-m", f"{__package__}.keeper"],
+            cwd=_PACKAGE_PARENT,  # not the user's folder, whose modules could shadow ours
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,
+        )
+        assert self._keeper.stdin is not None
+        orders = {
+            "command": command,
+            "cwd": os.getcwd(),
+            "environment": environment,
+            "folder": folder,
+            "writable": writable,
+        }
+        self._keeper.stdin.write(json.dumps(orders).encode() + b"\n")
+        self._reader = threading.Thread(target=self._read_output, args=(on_output,), daemon=True)
+        self._reader.start()
+
+    def _read_output(self, on_output: Callable[[bytes], None]) -> None:
+        assert self._keeper.stderr is not None
+        while block := self._keeper.stderr.read(1 << 16):
+            self._tail = (self._tail + block)[-_TAIL_BYTES:]
+            with contextlib.suppress(OSError):
+                on_output(block)
+
+    @property
+    def output(self) -> str:
+        return self._tail.decode(errors="surrogateescape")
+
+    def wait_for_news(self, seconds: float) -> None:
+        assert self._keeper.stdout is not None
+        if not select.select([self._keeper.stdout], [], [], seconds)[0]:
+            return
+        line = self._keeper.stdout.readline()
+        news = json.loads(line) if line else {"status": self.status or -1}
+        if "error" in news:
+            raise WrongUse(f"the job could not be started: {news['error']}")
+        self.pid, self.status = news.get("pid", self.pid), news.get("status")
+
+    def processes(self) -> list[psutil.Process]:
+        try:
+            return psutil.Process(self._keeper.pid).children(recursive=True)
+        except psutil.Error:
+            return []
+
+    def end_processes(self) -> None:
+        assert self._keeper.stdin and self._keeper.stdout
+        with contextlib.suppress(OSError):
+            self._keeper.stdin.write(b"end\n")
+            while (line := self._keeper.stdout.readline()) and b"ended" not in line:
+                pass
+
+    def close(self) -> None:
+        """End every process of the job and remove its scratch folder."""
+        assert self._keeper.stdin and self._keeper.stdout
+        self._keeper.stdin.close()
+        self._keeper.wait()
+        self._reader.join(2)
+        self._keeper.stdout.close()

@@ -1,0 +1,303 @@
+"""Follow one attempt: gather its evidence, and decide when it is over."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+
+from ..evidence.base import Frame, Record, innermost_user_frame
+from ..evidence.job import (
+    FATAL_SIGNALS,
+    Crash,
+    Died,
+    DiedInShutdown,
+    Finished,
+    Gap,
+    JobEnded,
+    Launched,
+    Participant,
+    Rendezvous,
+    ScriptStarted,
+    Starting,
+    Usage,
+)
+from ..evidence.loaders import Loader, TrialEnded, TrialStarted, WorkerStarted
+from ..evidence.log import Reader, Writer
+from ..evidence.plan import NUDGE_SIGNAL, Plan, RunFolder
+from ..evidence.rehearsal import WantsLauncher
+from ..evidence.scan import ScanEnded, ScanProgress, ScanSnapshot
+from ..evidence.stacks import ask_for_stack, death, read_dump
+from ..paths import place_text
+from . import machine, scan_state
+from .activity import Activity, UsageMeter
+from .job import Job
+from .ranks import RankWatch
+from .watchdog import Watchdog
+
+_POLL = 0.05
+_NUDGE_SECONDS = 1.0
+_QUIET_BEFORE_NUDGE = 2.0
+# How long the others may sit idle once one process has finished, and then ignore our asking.
+_IDLE_BEFORE_ASKING = 3.0
+_ANSWER_SECONDS = 3.0
+_IDLE_SCRIPT_SECONDS = 90.0
+_STARTING_SECONDS = 15.0
+_MISSING_PEERS_SECONDS = 10.0
+# A rank can fill a gigabyte between two looks, and the kernel must not be the one to end it.
+_MOST_RESERVE, _RESERVE_SHARE = 1536 << 20, 0.1
+
+
+class Supervisor:
+    def __init__(
+        self, job: Job, plan: Plan, folder: RunFolder, on_record: Callable[[Record], None]
+    ) -> None:
+        self._job, self._plan, self._folder, self._on_record = job, plan, folder, on_record
+        self._reader = Reader(folder.evidence)
+        self._writer = Writer(folder.evidence)
+        self.records: list[Record] = []
+        self._activity, self._usage = Activity(), UsageMeter()
+        self._ranks = RankWatch(plan, folder)
+        self._watchdogs: dict[int, Watchdog] = {}
+        self._known_hangs: list[Frame] = []
+        self._participants: set[int] = set()
+        self._finished: dict[int, str] = {}
+        self._scanning: set[int] = set()
+        self._joining: dict[int, Rendezvous] = {}
+        self._world_size = 1
+        self._has_crashed = self._has_loader = self._lost_a_trial = self._wants_launcher = False
+        self._heard_at = self._nudged_at = self._memory_at = self._told_at = time.monotonic()
+        self._asked_at: float | None = None
+
+    def run(self, is_interrupted: Callable[[], bool]) -> JobEnded:
+        while True:
+            self._job.wait_for_news(_POLL)
+            self._take_news()
+            self._keep_track()
+            how = "interrupted" if is_interrupted() else self._verdict()
+            if how:
+                break
+        if how == "exited":
+            self._record_exit()
+        self._take_news()
+        self._reader.close()
+        self._writer.close()
+        return JobEnded(how, self._job.status, "", self._diverted())
+
+    def _keep_track(self) -> None:
+        now = time.monotonic()
+        if (usage := self._usage.take(self._processes)) is not None:
+            self._emit(usage)
+        if (
+            not self._has_loader
+            and now > self._heard_at + _STARTING_SECONDS
+            and now > self._told_at + _STARTING_SECONDS
+        ):
+            self._told_at = now
+            self._on_record(Starting(self._place()))
+
+    def _emit(self, record: Record, pid: int = 0, rank: int = 0, when: float = 0.0) -> None:
+        record.pid, record.rank = pid, rank
+        record.attempt, record.time = self._plan.attempt, when or time.monotonic()
+        self._writer.write(record)
+
+    def _take_news(self) -> None:
+        for record in self._reader.read_new():
+            if not isinstance(record, Usage):
+                self._heard_at = time.monotonic()
+            self._note(record)
+            self._on_record(record)
+            if isinstance(record, ScanProgress) and isinstance(self.records[-1], ScanProgress):
+                self.records.pop()  # hours of them would add up
+            self.records.append(record)
+
+    def _note(self, record: Record) -> None:
+        pid = record.pid
+        self._ranks.note(record)
+        match record:
+            case WantsLauncher():
+                self._wants_launcher = True
+            case Participant(world_size=size) | Launched(ranks=size):
+                self._world_size = max(self._world_size, size)
+                if isinstance(record, Participant):
+                    self._participants.add(pid)
+            case Rendezvous(joined=False):
+                self._joining[pid] = record
+            case Rendezvous():
+                self._joining.pop(pid, None)
+            case Finished(reason=reason):
+                self._finished[pid] = reason
+            case Crash(main=True):
+                self._has_crashed = True
+            case Died():
+                self._record_death(record)
+            case Loader():
+                self._has_loader = True
+            case TrialStarted():
+                self._watchdogs[pid] = Watchdog(record, self._plan, self._folder, self._known_hangs)
+            case WorkerStarted(trial=trial):
+                for watchdog in self._watchdogs.values():
+                    if watchdog.start.trial.id == trial:
+                        watchdog.add_worker(pid)
+            case TrialEnded() if pid in self._watchdogs:
+                self._watchdogs.pop(pid).close()
+            case ScanProgress(loader=key, done=done):
+                self._scanning.add(pid)
+                self._usage.scanned[key, pid] = done
+            case ScanSnapshot():
+                self._save(record)
+            case ScanEnded():
+                self._scanning.discard(pid)
+
+    def _save(self, snapshot: ScanSnapshot) -> None:
+        try:
+            scan_state.update(self._plan.state_path, snapshot)
+        except OSError as error:
+            self._emit(
+                Gap("saving the scan's progress", f"{self._plan.state_path}: {error.strerror}")
+            )
+
+    def _processes(self) -> Iterator[psutil.Process]:
+        yield from self._job.processes()
+
+    def _verdict(self) -> str:
+        """How the attempt ends, or nothing while it goes on."""
+        now = time.monotonic()
+        self._activity.sample(self._processes())
+        if self._job.status is not None:
+            return "exited"
+        if self._wants_launcher:
+            return "done"
+        if self._plan.deadline and now > self._plan.deadline:
+            return self._give_up("timeout", "the time limit was reached")
+        if now > self._memory_at:
+            self._memory_at = now + 0.1
+            limit, free, _ = machine.memory()
+            if free < min(_MOST_RESERVE, limit * _RESERVE_SHARE, self._plan.free_memory / 2):
+                return self._give_up("memory", "this machine was about to run out of memory")
+        if self._lost_a_trial or self._has_stuck_trial():
+            return "stalled"
+        if self._watchdogs or any(map(_is_alive, self._scanning)):
+            return ""
+        return self._verdict_on_script(now)
+
+    def _verdict_on_script(self, now: float) -> str:
+        waiting = [pid for pid in self._participants if pid not in self._finished]
+        idle = min(self._activity.idle_seconds(), now - self._heard_at)
+        if not self._has_crashed and (conclusion := self._ranks.conclusion(idle)) is not None:
+            for record in conclusion:
+                self._emit(record)
+            return "diverged"
+        is_parked = any(reason != "end" for reason in self._finished.values())
+        all_arrived = len(self._participants) >= self._world_size
+        if is_parked and not waiting and (all_arrived or self._has_crashed):
+            return "done"
+        if self._asked_at is not None:
+            if now - max(self._asked_at, self._heard_at) > _ANSWER_SECONDS:
+                return "done"
+        elif is_parked or self._job.pid in self._finished:
+            only_launchers = all_arrived and all(map(self._is_launcher, waiting))
+            if self._has_crashed or idle > _IDLE_BEFORE_ASKING or (is_parked and only_launchers):
+                Path(self._folder.finish_flag).touch()
+                self._asked_at, self._nudged_at = now, 0.0
+        elif self._joining and idle > _MISSING_PEERS_SECONDS:
+            size = max(record.world_size for record in self._joining.values())
+            why = f"it waits for {size} ranks, but only {len(self._joining)} were started"
+            return self._give_up("idle", f"{why}; give a smaller world size, or --nproc")
+        elif idle > _IDLE_SCRIPT_SECONDS:
+            return self._give_up("idle", f"it did nothing for {idle:.0f} s")
+        is_quiet = self._has_loader and now - self._heard_at > _QUIET_BEFORE_NUDGE
+        if (self._asked_at or is_quiet) and now - self._nudged_at > _NUDGE_SECONDS:
+            self._nudged_at = now
+            for pid in waiting:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, NUDGE_SIGNAL)
+        return ""
+
+    def _is_launcher(self, pid: int) -> bool:
+        return any(isinstance(r, Launched) and r.pid == pid for r in self.records)
+
+    def _has_stuck_trial(self) -> bool:
+        """Whether a trial hangs in a way that its own process cannot get out of."""
+        for watchdog in self._watchdogs.values():
+            stall = watchdog.look()
+            if stall is not None:
+                self._emit(stall)
+            stall, start = watchdog.stall, watchdog.start
+            patience = _ANSWER_SECONDS * 2 if start.trial.workers else 0
+            if stall is not None and time.monotonic() - stall.time > patience:
+                self._emit(stall.describe(TrialEnded(start.trial, "hang")), start.pid, start.rank)
+                return True
+        return False
+
+    def _give_up(self, how: str, why: str) -> str:
+        """Say where the script was."""
+        place = None if self._scanning else self._place()
+        where = f" (it was at {place_text(place)})" if place else ""
+        self._emit(Gap("the rest of the script", why + where, blocking=True))
+        return how
+
+    def _place(self) -> Frame | None:
+        # Any other process may have become a program that the signal would kill.
+        started = [r.pid for r in self.records if isinstance(r, (ScriptStarted, Participant))]
+        for pid in filter(_is_alive, dict.fromkeys(reversed(started))):
+            frames = ask_for_stack(pid, self._folder.stack(pid), self._plan.user_package)
+            if (place := innermost_user_frame(frames)) is not None:
+                return place
+        return None
+
+    def _record_exit(self) -> None:
+        self._take_news()
+        status = self._job.status or 0
+        for pid in list(self._watchdogs):
+            # A shell reports its child's signal as 128 and more.
+            self._record_death(Died(pid, 128 - status if status > 128 else status))
+        if not status or self._has_crashed or self._lost_a_trial:
+            return
+        if -status in FATAL_SIGNALS and self._was_shutting_down(self._job.pid):
+            self._emit(DiedInShutdown(-status))
+        elif status - 128 in FATAL_SIGNALS and any(map(self._died_in_shutdown, self._finished)):
+            self._emit(DiedInShutdown(status - 128))
+            self._emit(Gap("any commands after the training", "Python crashed as it shut down"))
+        else:
+            self._record_death(Died(self._job.pid, status))
+
+    def _was_shutting_down(self, pid: int) -> bool:
+        return os.path.exists(self._folder.shutdown_flag(pid))
+
+    def _died_in_shutdown(self, pid: int) -> bool:
+        """For the child of a shell, which does not say whose status it passes on."""
+        return self._was_shutting_down(pid) and "Fatal" in read_dump(self._folder.stack(pid))
+
+    def _record_death(self, news: Died) -> None:
+        """The process could not say why it ended, but may have left its stack."""
+        pid = news.victim
+        failure = death(news.status, self._folder.stack(pid), self._plan.user_package)
+        watchdog = self._watchdogs.pop(pid, None)
+        if watchdog is not None:
+            self._lost_a_trial = True
+            self._emit(watchdog.post_mortem(failure), pid, watchdog.start.rank)
+        elif not any(isinstance(r, Crash) and r.pid == pid for r in self.records):
+            crash = Crash("signal" if news.status < 0 else "exit", failure, news.main)
+            crash.after_replay = any(isinstance(r, Loader) and r.pid == pid for r in self.records)
+            self._emit(crash, pid, when=news.time)
+
+    def _diverted(self) -> list[str]:
+        journal = read_dump(self._folder.journal).splitlines()
+        paths = []
+        for line in journal:
+            with contextlib.suppress(ValueError):
+                paths.append(json.loads(line)[1])
+        return list(dict.fromkeys(paths))
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False

@@ -1,0 +1,103 @@
+"""Notice that a trial hangs, and find out where."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+import psutil
+
+from ..evidence import pulse
+from ..evidence.base import Failure, Frame, innermost_user_frame
+from ..evidence.loaders import Stalled, TrialEnded, TrialStarted
+from ..evidence.plan import Plan, RunFolder
+from ..evidence.stacks import ask_for_stack
+from . import stacks
+from .activity import Activity
+
+# A wait at a line where another trial has hung need not be sat out again.
+_KNOWN_HANG_SECONDS = 3.0
+# Importing torch is slow, whatever --sample-timeout says; and a main module may index a dataset.
+_IDLE_START_SECONDS = 20.0
+_BUSY_START_SECONDS = 1200.0
+_BUSY_STAGES = (pulse.INIT, pulse.SAMPLE, pulse.COLLATE, pulse.SAMPLER)
+
+
+class Watchdog:
+    """Watches one trial."""
+
+    def __init__(self, start: TrialStarted, plan: Plan, folder: RunFolder, known: list[Frame]):
+        self.start, self._plan, self._folder, self._known = start, plan, folder, known
+        self._pulses = {start.pid: pulse.Pulse(folder.pulse(start.pid))}
+        self._activity = Activity()
+        self._compared_at = 0.0
+        self.stall: Stalled | None = None
+
+    def add_worker(self, pid: int) -> None:
+        self._pulses.setdefault(pid, pulse.Pulse(self._folder.pulse(pid)))
+
+    def close(self) -> None:
+        for beat in self._pulses.values():
+            beat.close()
+
+    def post_mortem(self, failure: Failure) -> TrialEnded:
+        """The result of a trial whose own process has died."""
+        return TrialEnded(self.start.trial, "crash").note_death(
+            failure, self._pulses[self.start.pid]
+        )
+
+    def _processes(self) -> Iterator[psutil.Process]:
+        with contextlib.suppress(psutil.Error):
+            main = psutil.Process(self.start.pid)
+            yield from main.children(recursive=True)
+            if self._pulses[main.pid].read()[1] != pulse.IDLE:
+                yield main
+
+    def look(self) -> Stalled | None:
+        """A stall, the first time that there is one."""
+        self._activity.sample(self._processes())
+        beats = {pid: beat.read() for pid, beat in self._pulses.items()}
+        last_beat = max(when for when, _, _ in beats.values())
+        quiet = time.monotonic() - last_beat
+        working = [pid for pid, (_, stage, _) in beats.items() if stage in _BUSY_STAGES]
+        stuck = min(working, key=lambda pid: beats[pid][0], default=None)
+        limit = self._limit(stuck is None)
+        if self.stall or not (quiet > limit or self._hangs_as_before(stuck, last_beat, quiet)):
+            return None
+        pid = stuck or self._starting_worker() or self.start.pid
+        frames, source = stacks.take(pid, self._folder, self._plan.user_package)
+        _, stage, position = beats.get(pid, (0.0, pulse.START, -1))
+        read = self._pulses[pid].files() if pid in self._pulses else []
+        failure = Failure("", f"no progress for {quiet:.0f} s", frames)
+        self._known.extend(filter(None, [failure.place]))
+        self.stall = Stalled(
+            self.start.trial.id, pulse.STAGES[stage], failure, position, read, source
+        )
+        return self.stall
+
+    def _limit(self, is_starting: bool) -> float:
+        plan, idle = self._plan, self._activity.idle_seconds()
+        if is_starting:
+            patience = max(plan.sample_timeout, _IDLE_START_SECONDS)
+            return patience if idle > patience else _BUSY_START_SECONDS
+        return plan.sample_timeout if idle > plan.sample_timeout / 4 else plan.busy_timeout
+
+    def _hangs_as_before(self, pid: int | None, last_beat: float, quiet: float) -> bool:
+        if (
+            not pid
+            or not self._known
+            or quiet < _KNOWN_HANG_SECONDS
+            or self._compared_at == last_beat
+        ):
+            return False
+        self._compared_at = last_beat
+        frames = ask_for_stack(pid, self._folder.stack(pid), self._plan.user_package)
+        return innermost_user_frame(frames) in self._known
+
+    def _starting_worker(self) -> int | None:
+        """The youngest process below the loader's, if some worker has not yet reported."""
+        if len(self._pulses) > self.start.trial.workers:
+            return None
+        unheard = [p.pid for p in self._processes() if p.pid not in self._pulses]
+        return max(unheard, default=None)

@@ -1,0 +1,1 @@
+"""Say what each command examined and what it did not."""
