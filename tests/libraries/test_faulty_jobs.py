@@ -1,0 +1,104 @@
+"""Each healthy job, with one fault put in."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from ..support import FORK_AND_SERVER, FORK_ONLY, indexes_of
+
+HEALTHY = Path(__file__).with_name("healthy")
+FAULTS = [
+    ("lightning_datamodule", "check", "if worker else", "if False else", "duplicate-samples"),
+    ("lightning_ddp", "rehearse", 'self.log("val_loss", self.loss(batch), sync_dist=True)',
+     'self.log("val_loss", batch[2] if self.global_step else 0.0, sync_dist=True)', "late-crash"),
+    ("transformers_trainer", "check", '"labels": labels}', '"labels": labels.cuda()}', "device-in-worker"),
+    ("accelerate_loop", "rehearse", "accelerator.print(torch.cat(scores).mean())",
+     "accelerator.is_main_process and accelerator.reduce(scores[0])", "collective-mismatch"),
+    ("datasets_mapped", "scan-dataset", "[n / 3000, 1.0]", "[float('nan') if n == 2500 else 1.0, 1.0]", "sample-invalid"),
+    ("datasets_streaming", "check", "stream = split_dataset_by_node(", "split_dataset_by_node(", "duplicate-samples"),
+    ("webdataset_shards", "scan-dataset", '"png": picture,', '"png": b"cut" if n == 77 else picture,', "sample-error"),
+    ("stateful_loader", "check", "num_workers=2", "num_workers=2, collate_fn=lambda rows: 1 / 0", "collate-error"),
+    ("hydra_app", "check", "num_workers=settings.workers", "num_workers=2, worker_init_fn=len", "worker-error"),
+    ("torchvision_folders", "scan-dataset", "    gpus = ", "    open('pictures/0/8.jpg', 'w')\n    gpus = ", "sample-error"),
+    ("timm_prefetching", "scan-dataset", "    loader = ", "    open('pictures/0/8.png', 'w')\n    loader = ", "sample-warning"),
+    ("paddle_parallel", "rehearse", "dist.all_reduce(loss.detach())", "{}['test']", "late-crash"),
+    ("paddle_parallel", "rehearse", "if dist.get_rank() == 0:", "if dist.get_rank() == 0 and not dist.barrier():", "collective-mismatch"),
+    ("ignite_engine", "rehearse", 'metrics["accuracy"]', 'metrics["top1"]', "late-crash"),
+    ("ignite_engine", "rehearse", "train_loader.sampler.set_epoch", "print", "missing-set-epoch"),
+    ("paddle_stream", "check", "if worker else", "if False else", "duplicate-samples"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("name", "command", "old", "new", "check"), FAULTS, ids=[f"{f[0]}-{f[4]}" for f in FAULTS]
+)
+def test_fault(job, name, command, old, new, check):
+    text = (HEALTHY / f"{name}.py").read_text()
+    assert old in text
+    job.write("train.py", text.replace(old, new))
+    launch = "".join(re.findall(r"^Launch: (.*)", text, re.M)).split()
+    result = job.run(
+        command, *(() if command == "scan-dataset" else FORK_ONLY), "--", *launch, "train.py"
+    )
+    assert set(result.alarms()) == {check}, result
+    if name == "webdataset_shards":
+        assert result.finding(check)["samples"][0]["files"], result
+
+
+PADDLE = """
+    import ctypes, threading
+    import numpy as np
+    import paddle
+
+    class Faces(paddle.io.Dataset):
+        def __init__(self, load):
+            self.load = load
+        def __len__(self):
+            return 32
+        def __getitem__(self, i):
+            return np.zeros(self.load(i), "float32")
+
+    def raises(i):
+        return [1, 2][i // 9]
+
+    def dies(i):
+        return len(ctypes.string_at(0)) if i == 5 else 1
+
+    def large(i):
+        return 5 << 20
+
+    if __name__ == "__main__":
+"""
+
+
+@pytest.fixture
+def without_torch(job):
+    job.write("hidden/torch/__init__.py", "raise ImportError('there is no torch here')")
+    job.environment["PYTHONPATH"] = str(job.folder / "hidden")
+    return job
+
+
+def test_paddles_one_message_is_told_apart(without_torch, small_shm):
+    without_torch.write(
+        "train.py",
+        PADDLE
+        + """
+        raising = paddle.io.DataLoader(Faces(raises), batch_size=1)
+        large_frames = paddle.io.DataLoader(Faces(large), batch_size=2, num_workers=2)
+        locked = paddle.io.DataLoader(Faces(lambda i: 1), num_workers=2, use_shared_memory=False)
+        dying = paddle.io.DataLoader(Faces(dies), batch_size=4, num_workers=2)
+    """,
+    )
+    result = without_torch.run(
+        "check", *FORK_AND_SERVER, "--workers", "0,2", "train.py", prefix=small_shm
+    )
+    assert result.alarms("raising") == ["worker-error"], result
+    assert result.alarms("dying") == ["worker-crash"], result
+    assert result.alarms("locked") == ["unpicklable-object"], result
+    assert "use_shared_memory=False" in result.finding("shm-too-small")["fix"]["summary"]
+
+
+def test_a_paddle_scan_names_the_sample(without_torch):
+    without_torch.write("train.py", PADDLE + "        loader = paddle.io.DataLoader(Faces(dies))")
+    assert indexes_of(without_torch.scan().finding("sample-crash")) == [5]
