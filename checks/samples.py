@@ -21,6 +21,7 @@ from .common import cause_of, failure_evidence, grouped, message_text, stack_det
 _BY_DESIGN = 0.05
 _MARKER_SHARE = 0.25
 _INDEXES_IN_FIX = 30
+_FATAL = {"crash", "hang", "memory"}
 _HARMLESS = re.compile(r"iCCP|sRGB profile|is not writable|Palette images with Transparency")
 
 
@@ -29,7 +30,10 @@ def _order(sample: Sample) -> tuple[int, str]:
 
 
 def _groups(evidence: Evidence, *kinds: str) -> Iterator[tuple[LoaderView, list[BadSample]]]:
-    for view in (view for view in evidence.loaders if not evidence.is_not_set_up(view)):
+    for view in evidence.loaders:
+        # A missing set-up explains exceptions, but not a sample that kills or stalls a process.
+        if evidence.is_not_set_up(view) and not _FATAL.issuperset(kinds):
+            continue
         records = [bad for bad in evidence.about(view, BadSample) if bad.kind in kinds]
         latest = {(bad.rank, str(bad.sample.index), bad.topic): bad for bad in records}
         # An odd sample fails in the collate function too, and is named for its oddity.
@@ -234,7 +238,11 @@ def sample_error(evidence: Evidence) -> Iterator[Finding]:
         elif len(group) + unlisted == view.facts.length:
             advice = "Every sample fails, so look at the code or the data's root path."
         name += " in the collate function" if group[0].kind == "collate" else ""
-        finding = _failing(view, group, "error", (f"raises {name}", f"raise {name}"), advice)
+        severity: Severity = "warning" if evidence.may_need_set_up(view) else "error"
+        finding = _failing(view, group, severity, (f"raises {name}", f"raise {name}"), advice)
+        if severity == "warning":
+            doubt = "the script sets this dataset up later: it had no loader by the first step"
+            finding.details.append(("unless", doubt))
         if unlisted:
             finding.details.append(("and", f"{unlisted:,} more, which are counted but not listed"))
             finding.fix = Fix(advice)

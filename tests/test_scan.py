@@ -161,3 +161,28 @@ def test_a_dataset_that_needs_its_later_loader_is_no_alarm(job):
     """).run("scan-dataset", "train.py")
     result.assert_passes()
     assert "dataset keyed" in result.not_examined and "gappy" not in result.not_examined
+    assert "TypeError" in result.not_examined
+
+
+def test_a_later_loader_does_not_excuse_bad_data(job):
+    result = job.script("""
+        class Misplaced(Numbers):
+            def __getitem__(self, i):
+                return open(f"elsewhere/{i}.bin").read()
+
+        class Patchy(Numbers):
+            def __getitem__(self, i):
+                return {0: torch.ones(2), 1: torch.ones(2)}[i % 5]
+
+        class Deadly(Numbers):
+            def __getitem__(self, i):
+                return os.abort() if i == 9 else self.opened_by_worker_init[i]
+
+        misplaced, patchy, deadly = Misplaced(), Patchy(3000), Deadly()
+        for batch in DataLoader(Numbers(), 2):
+            torch.nn.Linear(2, 1)(batch).sum().backward()
+    """).run("scan-dataset", "train.py")
+    for name in ("misplaced", "patchy"):
+        assert result.finding("sample-error", name)["severity"] == "warning"
+    assert result.alarms("deadly") == ["sample-crash"], result
+    assert (result.status, indexes_of(result.finding("sample-crash"))) == (1, [9])

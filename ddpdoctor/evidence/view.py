@@ -15,6 +15,13 @@ from .scan import BadSample, ScanEnded
 
 R = TypeVar("R", bound=Record)
 _EVALUATION = re.compile(r"(?<![a-z])(e?val|test|dev(?![a-z])|predict|infer)", re.I)
+_FILE_ERRORS = {
+    "FileNotFoundError",
+    "IsADirectoryError",
+    "NotADirectoryError",
+    "PermissionError",
+    "UnidentifiedImageError",
+}
 
 
 @dataclass
@@ -96,16 +103,25 @@ class Evidence:
         """The records of one loader, from all its ranks."""
         return [r for r in self.of(kind) if getattr(r, "loader", None) == loader.facts.key]
 
+    def may_need_set_up(self, loader: LoaderView) -> bool:
+        """Whether most samples raise in a dataset that has no loader yet, and may need its own."""
+        scanned = sum(scan.done for scan in self.about(loader, ScanEnded))
+        return loader.facts.is_idle and 2 * self._count_failed(loader, "error") > scanned
+
     def is_not_set_up(self, loader: LoaderView) -> bool:
-        """Whether a dataset that has no loader yet fails throughout, and so must need one."""
-        if not loader.facts.is_idle:
+        """A sample that loads, or a file that does not open, speaks against that excuse."""
+        if not self.may_need_set_up(loader):
             return False
+        scanned = sum(scan.done for scan in self.about(loader, ScanEnded))
+        raised = {bad.failure.type for bad in self.about(loader, BadSample) if bad.kind == "error"}
+        failed = self._count_failed(loader, "error", "crash", "hang", "memory")
+        return failed >= scanned and not raised & _FILE_ERRORS
+
+    def _count_failed(self, loader: LoaderView, *kinds: str) -> int:
+        bad_samples = self.about(loader, BadSample)
+        listed = {(bad.rank, str(bad.sample.index)) for bad in bad_samples if bad.kind in kinds}
         scans = self.about(loader, ScanEnded)
-        failed = {
-            str(bad.sample.index) for bad in self.about(loader, BadSample) if bad.kind == "error"
-        }
-        unlisted = sum(scan.unlisted.get("error", 0) for scan in scans)
-        return 2 * (len(failed) + unlisted) > sum(scan.done for scan in scans)
+        return len(listed) + sum(scan.unlisted.get(kind, 0) for scan in scans for kind in kinds)
 
     def open_failures(self, loader: LoaderView) -> list[TrialEnded]:
         """Failures of the user's that no check has explained yet."""

@@ -213,8 +213,9 @@ def _of_loader(evidence: Evidence, view: LoaderView) -> Iterator[Omission]:
 
 def _of_scan(evidence: Evidence, view: LoaderView) -> Iterator[Omission]:
     if evidence.is_not_set_up(view):
+        raised = [b.failure.headline for b in evidence.about(view, BadSample) if b.kind == "error"]
         why = "it has no loader by the first training step, and does not load without one"
-        yield Omission(f"dataset {view.name}", why)
+        yield Omission(f"dataset {view.name}", f"{why} ({raised[0]})" if raised else why)
         return
     scan = _scan(evidence, view) or {}
     ended = evidence.about(view, ScanEnded)
