@@ -337,3 +337,36 @@ def test_mutated_datasets(job):
     assert popped["severity"] == "warning"
     assert "KeyError" in text_of(popped)
     result.assert_healthy("healthy")
+
+
+def test_a_pass_before_training_is_not_taken_for_training(job):
+    job.script("""
+        import torch.distributed as dist
+
+        def run_epoch(loader):
+            return sum(model(batch).sum().item() for batch in loader)
+
+        dist.init_process_group("gloo")
+        model, data = torch.nn.Linear(2, 1), Numbers(64)
+        baseline = run_epoch(DataLoader(Numbers(40), 4))
+        for_mean = DataLoader(data, 8)
+        mean = torch.cat(list(for_mean)).mean()
+        unsplit = DataLoader(Numbers(48), 4)
+        split = DataLoader(data, 4, sampler=DistributedSampler(data))
+        list(unsplit)
+        for left, right in zip(unsplit, split):
+            model(left + right - mean).sum().backward()
+    """)
+    result = job.check(*FORK_ONLY, "--nproc", "2")
+    assert result.alarms() == result.alarms("unsplit") == ["duplicate-samples"], result
+
+
+def test_a_loader_whose_batches_are_cached_still_trains(job):
+    result = job.script("""
+        torch.distributed.init_process_group("gloo")
+        loader, val_loader = DataLoader(Numbers(48), 4), DataLoader(Numbers(40), 4)
+        cached, held_out = list(loader), list(val_loader)
+        torch.nn.Linear(2, 1)(cached[0]).sum().backward()
+    """).check(*FORK_ONLY, "--nproc", "2")
+    assert result.alarms("loader") == ["duplicate-samples"], result
+    assert result.alarms("val_loader") == [], result

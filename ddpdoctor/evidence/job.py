@@ -70,6 +70,8 @@ class Finished(Record):
     place: Frame | None = None
     last_loader: str = ""
     is_rank: bool = False
+    # Those whose latest pass had ended by then.
+    spent_loaders: list[str] = field(default_factory=list)
 
 
 @dataclass

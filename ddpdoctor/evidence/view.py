@@ -160,14 +160,20 @@ class Evidence:
     def trains_on(self, loader: LoaderView) -> bool:
         """False for validation, and where that is the likelier use."""
         facts = loader.facts
-        fed = {finish.last_loader for finish in self.of(Finished) if finish.reason == "step"}
+        steps = [finish for finish in self.of(Finished) if finish.reason == "step"]
+        # Where the last loader was spent too, the job trains from a cache that any may have filled.
+        live_steps = [step for step in steps if step.last_loader not in step.spent_loaders]
+        fed = {step.last_loader for step in live_steps}
         fed |= {epoch.loader for epoch in self.of(Epoch) if epoch.trained}
         names = f"{facts.name} {facts.place.function if facts.place else ''}"
         if facts.key in fed or "train" in facts.name.lower():
             return True
         if (facts.without_grad and facts.iterated) or _EVALUATION.search(names):
             return False
-        return not fed or (facts.iterated and self.command != "rehearse")
+        # A whole pass without a step validates, or gathers statistics.
+        if any(facts.key in step.spent_loaders for step in live_steps):
+            return False
+        return not (fed or steps) or (facts.iterated and self.command != "rehearse")
 
     @property
     def ranks_run(self) -> int:

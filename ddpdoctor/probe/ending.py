@@ -39,6 +39,7 @@ take_up_idle_datasets: Callable[[], None] = lambda: None  # noqa: E731
 has_loaders: Callable[[], bool] = lambda: False  # noqa: E731
 is_doubtful: Callable[[BaseException], bool] = lambda error: False  # noqa: E731
 last_loader = ""
+spent_loaders: set[str] = set()
 _steps = 0
 _nudges_in_forward = 0
 _finishing_pid = 0
@@ -105,7 +106,8 @@ def _finish(reason: str, innermost: FrameType | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
-    state.emit(Finished(reason, place, last_loader, state.joined_in == os.getpid()))
+    is_rank = state.joined_in == os.getpid()
+    state.emit(Finished(reason, place, last_loader, is_rank, sorted(spent_loaders)))
 
 
 def _crash(error: BaseException) -> Crash | None:

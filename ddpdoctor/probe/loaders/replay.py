@@ -66,11 +66,13 @@ class Replay:
 
     def __next__(self) -> Any:
         batches = self._subject.batches
+        ending.spent_loaders.add(self._subject.key)
         if self._length is not None and self._position >= self._length:
             raise StopIteration
         if self._position and not self._is_endless and self._has_had_enough():
             state.cut_short = True
             raise StopIteration
+        ending.spent_loaders.discard(self._subject.key)
         _stop_if_endless()
         state.replayed = True
         ending.last_loader = self._subject.key
