@@ -1,5 +1,7 @@
 """The ways to name a job, and the forms in which people save scripts."""
 
+import sys
+
 import pytest
 
 from .support import FORK_ONLY, HEADER
@@ -36,6 +38,36 @@ def test_a_module_with_arguments(job):
     result.assert_passes()
     found = [(loader["name"], loader["batch_size"]) for loader in result.report["loaders"]]
     assert found == [("loaders['train']", 2), ("loaders['val']", 2)]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="code objects have no columns")
+def test_a_loader_is_not_named_after_its_neighbours(job):
+    result = job.script("""
+        def evaluate(held_out):
+            return len(list(held_out))
+
+        def prepare(loader):
+            return loader
+
+        def validate():
+            return evaluate(DataLoader(Numbers(), 7))
+
+        score = validate()
+        first = DataLoader(Numbers(), 1); second = DataLoader(Numbers(), 2); size = 3
+        loss = evaluate(DataLoader(Numbers(), 3))
+        train_dl = prepare(DataLoader(Numbers(), 4))
+        parts = dict(test=DataLoader(Numbers(), 5))
+        steps = len(DataLoader(Numbers(), 6))
+    """).check(*FORK_ONLY, "--workers", "0")
+    assert {loader["batch_size"]: loader["name"] for loader in result.report["loaders"]} == {
+        1: "first",
+        2: "second",
+        3: "held_out",
+        4: "train_dl",
+        5: "parts['test']",
+        6: "DataLoader(Numbers)",
+        7: "held_out",
+    }
 
 
 def test_a_factory_with_a_collate_function(job):

@@ -1,4 +1,4 @@
-"""Read the user's source to say where a value was stored and what a loader is called."""
+"""Read the user's source to say where a value was stored, and what is around a line."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ import sys
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from types import FrameType
 from typing import Any
 
 from ..evidence.base import Frame
-from . import frames, values
+from . import frames
 from .holdings import Held
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -207,67 +206,3 @@ def changed_at(held: Held) -> Frame | None:
                 if getattr(function, "name", "") != "__init__":
                     return frames.frame_at(module.__file__, target.lineno, "")
     return made.place if made else None
-
-
-def name_of_result(callers: list[FrameType]) -> tuple[str, FrameType | None]:
-    """The variable that receives a call's result, following it out through `return`.
-
-    `callers` run from the innermost outwards. Also returns the frame that holds the variable.
-    """
-    name, holder = "", None
-    position: int | None = None  # of the result within a returned tuple
-    for frame in callers:
-        if frame.f_code.co_name.startswith("<") and frame.f_code.co_name != "<module>":
-            continue  # a comprehension or lambda: its statement is the next frame's
-        tree = _tree(frame.f_code.co_filename)
-        statement = _innermost(tree, (ast.stmt,), frame.f_lineno)
-        if isinstance(statement, ast.Return):
-            position = _position_in(statement.value, frame) if position is None else position
-            continue
-        if not isinstance(statement, (ast.Assign, ast.AnnAssign)):
-            break
-        target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
-        if isinstance(target, ast.Tuple):
-            position = _position_in(statement.value, frame) if position is None else position
-            if position is None or position >= len(target.elts):
-                break
-            target = target.elts[position]
-        name, holder = ast.unparse(target), frame
-        is_returned, position = _how_returned(name, _function_around(tree, frame.f_lineno))
-        if not is_returned:
-            break
-    return name, holder
-
-
-def variable_holding(value: Any) -> str:
-    """In the outermost of the user's running functions that has one."""
-    for frame in reversed(frames.running_user_frames()):
-        named = dict(frame.f_locals)
-        named.update({f"self.{n}": v for n, v in values.attributes(named.get("self")).items()})
-        for name, held in named.items():
-            if held is value:
-                return name
-    return ""
-
-
-def _position_in(value: ast.expr | None, frame: FrameType) -> int | None:
-    """Which element of a tuple display the frame is evaluating."""
-    if not isinstance(value, ast.Tuple):
-        return None
-    point = (frame.f_lineno, sys.maxsize)
-    if hasattr(frame.f_code, "co_positions"):
-        line, _, column, _ = list(frame.f_code.co_positions())[frame.f_lasti // 2]
-        point = (line or 0, column or 0)
-    begun = [item for item in value.elts if (item.lineno, item.col_offset) <= point]
-    return len(begun) - 1 if begun else None
-
-
-def _how_returned(name: str, function: ast.AST | None) -> tuple[bool, int | None]:
-    for node in ast.walk(function) if function else ():
-        if isinstance(node, ast.Return) and node.value is not None:
-            if ast.unparse(node.value) == name:
-                return True, None
-            names = [ast.unparse(item) for item in getattr(node.value, "elts", [])]
-            if name in names:
-                return True, names.index(name)
-    return False, None

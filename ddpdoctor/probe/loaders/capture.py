@@ -19,7 +19,7 @@ from ...evidence.loaders import LoaderBuilt, LoaderTaken
 from .. import adapters, blame, distributed, ending, frames, source, state, values
 from ..hooks import when_imported, wrap
 from ..scan import session
-from . import generators, idle, matrix, real_ranks, replay, watch
+from . import generators, idle, matrix, naming, real_ranks, replay, watch
 from .subject import TRAINERS, Subject, describe, is_stream, leaf_datasets, length_of, samplers
 
 Call = Callable[..., Any]
@@ -100,7 +100,7 @@ def _register(loader: Any) -> Subject:
         return twin
 
     _built_at[site] += 1
-    name, holder = (hook, None) if hook else source.name_of_result(callers)
+    name, holder = (hook, None) if hook else naming.name_of_result(callers)
     name = name or f"DataLoader({type(leaf_datasets(dataset)[0]).__name__})"
     place = frames.caller(callers[0]) if callers else None
     if original is not None:

@@ -10,6 +10,7 @@ from typing import Any
 from ...evidence.base import Frame
 from ...evidence.loaders import Loader, Trial
 from .. import adapters, frames, holdings, source, state, values
+from . import naming
 
 ASSUMED = "_ddpdoctor_assumed"
 # They build a loader of their own from the user's, with a sampler for the rank.
@@ -128,7 +129,7 @@ def _name_in_use(subject: Subject) -> str:
     holder, subject.holder = subject.holder, None
     real = getattr(subject.loader, "real", subject.loader)
     if subject.name.startswith("DataLoader("):
-        return source.variable_holding(real) or subject.name
+        return naming.variable_holding(real) or subject.name
     held = holder.f_locals.get(subject.name.partition("[")[0]) if holder else None
     for step, item in (values.parts(held, 100) or []) if isinstance(held, (dict, list)) else []:
         if item is real:
