@@ -45,7 +45,7 @@ def cause_of(failure: Failure) -> str:
 def severity_of(view: LoaderView, results: list[TrialEnded]) -> Severity:
     if any(view.is_like_job(result.trial) and not result.after_cut for result in results):
         return "error"
-    # Code that counts on its worker_init_fn or on being in a worker is right to do so.
+    # A job that uses workers may rely on them, so a failure only without workers is a note.
     only_without_workers = view.facts.workers and not any(r.trial.workers for r in results)
     return "note" if only_without_workers else "warning"
 
@@ -132,7 +132,10 @@ def _frame_text(frame: Frame) -> str:
 
 
 def stack_details(frames: list[Frame]) -> list[tuple[str, str]]:
-    """The user's frames since the loader took over, and where the innermost one led."""
+    """The user's frames inside the loader or process, then the library and native frames below.
+
+    Empty where that would only repeat the finding's own line.
+    """
     python = [frame for frame in frames if frame.line]
     entered = [
         n

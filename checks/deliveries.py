@@ -15,7 +15,8 @@ from .common import grouped
 
 _ENOUGH = 8
 _MOSTLY = 0.9
-# Of the samples' spread. Unrelated samples are about 1.1 of it apart.
+# Two values count as one sample plus noise if they are closer than this many standard deviations.
+# Unrelated samples are about 1.1 standard deviations apart on average.
 _NOISE = 0.25
 
 
@@ -48,26 +49,26 @@ def delivery(evidence: Evidence, result: TrialEnded) -> Delivery:
 
 
 def working_cells(view: LoaderView) -> list[TrialEnded]:
-    """The first rank's; the job's own comes first."""
+    """The first rank's cells that ran without failure, with the job's own cell first."""
     cells = [r for r in view.cells if r.outcome == "ok" and r.trial.rank == view.facts.rank]
     return sorted(cells, key=lambda result: not view.is_like_job(result.trial))
 
 
 def own_cells(view: LoaderView) -> list[TrialEnded]:
-    """One for each rank."""
+    """For each rank, one cell that is configured like the job and ran without failure."""
     own = [r for r in view.cells if r.outcome == "ok" and view.is_like_job(r.trial)]
     return [results[0] for _, results in sorted(grouped(own, lambda r: r.trial.rank).items())]
 
 
 def alone(evidence: Evidence, view: LoaderView) -> Delivery | None:
-    """What one worker, or none, delivers: the measure for the other cells."""
+    """The fullest delivery with at most one worker. The other cells are compared with it."""
     cells = [result for result in working_cells(view) if result.trial.workers <= 1]
     found = [delivery(evidence, result) for result in cells]
     return max(found, key=lambda d: (d.is_whole_epoch, d.count), default=None)
 
 
 def same_samples(first: list[Seen], second: list[Seen]) -> str:
-    """What shows that two streams hold the same samples, if anything does."""
+    """A phrase that says how we know that two streams hold the same samples, or else ""."""
     if _is_same([s.digests[0] for s in first], [s.digests[0] for s in second]):
         return "their content is equal"
     if _is_same([tuple(s.files) for s in first], [tuple(s.files) for s in second], in_step=False):
@@ -76,7 +77,10 @@ def same_samples(first: list[Seen], second: list[Seen]) -> str:
 
 
 def similar_samples(first: list[Seen], second: list[Seen]) -> str:
-    """Weaker signs, for augmented samples. They count only beside an epoch that is too long."""
+    """Like `same_samples`, for augmented samples whose content is never equal.
+
+    These signs are weak, so use them only where the epoch is also known to be too long.
+    """
     fields = min((len(seen.digests) for seen in first + second), default=0)
     for field in range(1, fields):
         ours, theirs = (Counter(seen.digests[field] for seen in part) for part in (first, second))
@@ -91,7 +95,7 @@ def similar_samples(first: list[Seen], second: list[Seen]) -> str:
 
 
 def retraces(share: list[Seen], alone: list[Seen]) -> bool:
-    """Whether a worker's samples are, but for noise, those that the stream gives by itself."""
+    """Whether a worker's samples match the unsplit stream's in order, apart from random noise."""
     pairs = [(a.level, b.level) for a, b in zip(share, alone, strict=False)]
     levels = [(a, b) for a, b in pairs if a is not None and b is not None and math.isfinite(a + b)]
     if len(levels) < 4 * _ENOUGH:
@@ -106,5 +110,5 @@ def _is_same(first: Sequence[Hashable], second: Sequence[Hashable], in_step: boo
     is_varied = len(ours) >= _MOSTLY * len(first) and len(theirs) >= _MOSTLY * len(second)
     if is_varied and shorter >= _ENOUGH // 2:
         return len(ours & theirs) >= _MOSTLY * min(len(ours), len(theirs))
-    # Values that repeat anyway prove something only by coming in the same order.
+    # Where values repeat within a stream, overlap proves nothing. The order must be equal too.
     return in_step and len(ours) >= _ENOUGH and first[:shorter] == second[:shorter]

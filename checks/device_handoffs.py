@@ -47,12 +47,12 @@ def npu_can_share(version: str) -> bool | None:
 
 
 def _crashes(evidence: Evidence, *patterns: re.Pattern[str]) -> list[Crash]:
-    crashes = [crash for crash in evidence.of(Crash) if not crash.failure.ours]
+    crashes = [crash for crash in evidence.of(Crash) if not crash.failure.attribution]
     return [c for c in crashes if any(p.search(c.failure.message) for p in patterns)]
 
 
 def _judge(given: HandOff) -> tuple[Severity, str] | None:
-    """For a hand-over that no child was seen to fail on."""
+    """The severity and effect of a hand-over on which no child failed; None if it is harmless."""
     if given.via == "share_memory_":
         return None if given.kind == "cuda" else ("error", "this device does not support it")
     if given.method == "fork" and given.via == "process":

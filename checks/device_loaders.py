@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import cast
 
 from ddpdoctor.evidence.base import Frame, innermost_user_frame
-from ddpdoctor.evidence.devices import REFUSED_AFTER_FORK, Accelerator, DeviceInWorker
+from ddpdoctor.evidence.devices import REFUSED_AFTER_FORK, Accelerator, DeviceInWorker, DeviceKind
 from ddpdoctor.evidence.loaders import TrialEnded
 from ddpdoctor.evidence.measures import Holding, Inventory
 from ddpdoctor.evidence.view import Evidence, LoaderView
@@ -17,10 +18,10 @@ from .common import failure_evidence, from_trials, message_text, stack_details
 _DOERS = {"sample": "the dataset", "init": "worker_init_fn"}
 
 
-def _refusal(result: TrialEnded) -> str:
+def _refusal(result: TrialEnded) -> DeviceKind:
     """The kind of device that refused this trial's worker, if one did."""
     found = REFUSED_AFTER_FORK.search(result.failure.message) if result.failure else None
-    return next(filter(None, found.groups())).lower() if found else ""
+    return cast(DeviceKind, next(filter(None, found.groups())).lower()) if found else ""
 
 
 def _stored(evidence: Evidence, view: LoaderView, path: str = "") -> Holding | None:
@@ -29,7 +30,7 @@ def _stored(evidence: Evidence, view: LoaderView, path: str = "") -> Holding | N
 
 
 def _uses(evidence: Evidence, view: LoaderView) -> list[DeviceInWorker]:
-    """What the job's own cell did comes first; a refusal says most."""
+    """The loader's uses of a device: those in the job's own cell first, then refused ones."""
     own = {result.trial.id for result in view.cells if view.is_like_job(result.trial)}
     uses = evidence.about(view, DeviceInWorker)
     for result in view.cells:
@@ -38,7 +39,8 @@ def _uses(evidence: Evidence, view: LoaderView) -> list[DeviceInWorker]:
             and result.failure
             and not any(u.trial == result.trial.id for u in uses)
         ):
-            # A real device refuses a stored tensor without passing through anything we watch.
+            # On a real device, using a stored tensor calls nothing that the probe has patched.
+            # There is then no record of the use, so make one from the error.
             stored = _stored(evidence, view)
             where = (view.facts.key, result.trial.id, _refusal(result), False, result.stage)
             path = stored.path if stored else ""
@@ -53,7 +55,8 @@ def _severity(evidence: Evidence, view: LoaderView, results: list[TrialEnded]) -
         return "warning"
     if any(_refusal(result) for result in results if result.trial.method == "fork"):
         return "error"
-    # The first epoch's workers get a context; those of the second come after their parent's.
+    # No worker failed, as they were forked before the parent used the device. Unless they are
+    # persistent, the next epoch's workers are forked after that, and fail.
     parent_uses_it = facts.pin_memory or any(a.initialised for a in evidence.of(Accelerator))
     was_swallowed = any(use.refused for use in evidence.about(view, DeviceInWorker) if use.trial)
     return "error" if parent_uses_it and not facts.persistent and not was_swallowed else "warning"
@@ -87,7 +90,7 @@ def device_in_worker(evidence: Evidence) -> Iterator[Finding]:
     worker cannot do that, and a spawned one takes a context of its own."""
     for view in evidence.loaders:
         uses = _uses(evidence, view)
-        if not uses or view.facts.is_idle:  # it may never get workers
+        if not uses or view.facts.is_idle:  # a dataset with no loader may never get workers
             continue
         use, trials = uses[0], {u.trial for u in evidence.about(view, DeviceInWorker) + uses}
         results = [result for result in view.cells if result.trial.id in trials]
@@ -118,7 +121,7 @@ def device_in_worker(evidence: Evidence) -> Iterator[Finding]:
             cause=str(place or view.facts.key),
             weight=2,
         )
-        # A cell that got its context may still have failed for another reason.
+        # Claim only the failures that the device caused. Other checks report the rest.
         finding.explains = [
             r.trial.id
             for r in results

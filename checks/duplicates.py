@@ -45,7 +45,7 @@ def duplicate_samples(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _repetition(many: Delivery, single: Delivery | None) -> tuple[str, str] | None:
-    """The damage, and what shows it."""
+    """Phrases for how the workers repeat samples and for the proof; None if they do not."""
     shares, workers = list(many.by_worker.values()), many.result.trial.workers
     if len(shares) < 2:
         return None

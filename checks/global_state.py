@@ -13,7 +13,10 @@ from .start_methods import note_elsewhere
 
 
 def _digests(evidence: Evidence, result: TrialEnded) -> list[int]:
-    """Worker 0's first batch has the same samples and seed in every cell."""
+    """Digests of worker 0's samples, for comparing cells.
+
+    With several workers, only its first batch has the same samples and seed as in other cells.
+    """
     batches = [batch for batch in evidence.during(result.trial, BatchLoaded) if batch.worker == 0]
     kept = batches if result.trial.workers == 1 else batches[:1]
     return [seen.digests[0] for batch in kept for seen in batch.samples]
@@ -63,7 +66,8 @@ def _lost_by_workers(evidence: Evidence, view: LoaderView) -> Iterator[Finding]:
     lost = [
         key
         for key in differing
-        # A cache, a clock or a generator differs too, to no harm.
+        # Leave out values that differ harmlessly: caches, generators, and those that are new in
+        # every process, such as a start time.
         if not (held[key].written or imported[0][key].written or held[key].generator)
         and len({values[key].digest for values in imported if key in values}) == 1
     ]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterator
 
+from ddpdoctor.evidence.collective_matcher import CollectiveMatcher
 from ddpdoctor.evidence.job import Crash, DiedInShutdown
-from ddpdoctor.evidence.ledger import Ledger
 from ddpdoctor.evidence.rehearsal import Deadlock, FileUse, LoopEnded, Reached, Stepped
 from ddpdoctor.evidence.view import Evidence
 from ddpdoctor.finding import Finding, Fix, check
@@ -15,12 +15,12 @@ from ddpdoctor.summary.rehearsal import resumed_from, resuming_crash
 
 from .common import cause_of, failure_evidence, message_text, stack_details
 
-# What a thread prints when Python's shutdown overtakes it: chance, and no fault of the script's.
-_LOST_RACE = ("terminate called without an active exception", "Python runtime state: finalizing")
-
 
 def _moment(evidence: Evidence, crash: Crash) -> tuple[str, Reached | None]:
-    """When in the real job this comes; nothing, if it is before the job has got anywhere."""
+    """A phrase for when the real job would crash, and the late branch that led there, if any.
+
+    The phrase is empty if the crash came before any training.
+    """
     before = [r for r in evidence.records if r.pid == crash.pid and r.time <= crash.time]
     steps = sum(isinstance(record, Stepped) for record in before)
     if evidence.is_launcher(crash.pid) and any(s.time < crash.time for s in evidence.of(Stepped)):
@@ -45,16 +45,16 @@ def late_crash(evidence: Evidence) -> Iterator[Finding]:
     of an epoch, or after its last."""
     for crash in evidence.open_crashes():
         when, branch = _moment(evidence, crash)
-        if not crash.main or not (when or crash.doubtful) or crash.kind == "stdin":
+        if not crash.main or not (when or "shortening" in crash.suspects) or crash.kind == "stdin":
             continue
         failure = crash.failure
         who = f"rank {crash.rank}" if evidence.is_one_of_ranks(crash.pid) else "the job"
         details = [("error", message_text(failure))]
         details += [("branch", place_text(branch.place))] if branch else []
-        if crash.doubtful:
+        if "shortening" in crash.suspects:
             details.append(("but", "it concerns what a shortened loop fills, so may be our doing"))
         yield Finding(
-            "warning" if crash.doubtful else "error",
+            "warning" if "shortening" in crash.suspects else "error",
             f"{who} fails with {failure.type} {when}".strip(),
             failure.place,
             Fix("Correct this error now: the job would train until then, and stop."),
@@ -68,16 +68,21 @@ def late_crash(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _crashes_in_shutdown(evidence: Evidence) -> Iterator[Finding]:
-    numbers = {death.number for death in evidence.of(DiedInShutdown)}
-    if any(text in evidence.end.output for text in _LOST_RACE):
-        numbers.discard(signal.SIGABRT)
-    for number in sorted(numbers):
+    for number in sorted({death.number for death in evidence.of(DiedInShutdown)}):
+        details = [
+            ("effect", "training is complete, but launchers and schedulers see a failed job")
+        ]
+        # A library's thread that the shutdown overtakes aborts the process. One run cannot tell
+        # that matter of timing from an abort that the script causes.
+        may_be_chance = number == signal.SIGABRT
+        if may_be_chance:
+            details.append(("but", "libraries' threads do this by chance in healthy jobs too"))
         yield Finding(
-            "warning",
+            "note" if may_be_chance else "warning",
             f"the script ends, and {signal.Signals(number).name} kills it as Python shuts down",
             None,
             Fix("Stop your threads and close native objects before the script ends."),
-            [("effect", "training is complete, but launchers and schedulers see a failed job")],
+            details,
         )
 
 
@@ -105,8 +110,10 @@ def resume_failure(evidence: Evidence) -> Iterator[Finding]:
     details = [("saved at", place_text(use.place)) for use in writes[-1:] if use.place]
     title = f"the job cannot resume from {shown(read.path)}"
     records = evidence.side_run("resume")
-    divergence = Ledger(records).divergence
-    if (divergence and not divergence.is_ours) or any(isinstance(r, Deadlock) for r in records):
+    divergence = CollectiveMatcher(records).divergence
+    if (divergence and not divergence.comes_from_shortening) or any(
+        isinstance(r, Deadlock) for r in records
+    ):
         details.append(("seen", "after loading it, the ranks make different collectives"))
         fix = Fix("Every rank must restore the same epoch and step. Load it on all of them.")
         yield Finding("error", title, read.place, fix, details)

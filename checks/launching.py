@@ -96,7 +96,7 @@ def device_binding(evidence: Evidence) -> Iterator[Finding]:
 def _shared_or_late(evidence: Evidence) -> Iterator[Finding]:
     calls = [call for call in evidence.of(Collective) if call.device and len(call.members) > 1]
     choices = [choice for choice in evidence.of(DeviceChosen) if choice.is_explicit]
-    # A barrier guesses a device if none was chosen; every other call takes the one it is given.
+    # Leave out barriers: they guess a device if none was chosen, so theirs is not certain.
     definite = [call for call in calls if "barrier" not in call.kind]
     for (device, *_), same in grouped(definite, lambda c: (c.device, c.kind, str(c.place))).items():
         ranks = {call.rank for call in same}
@@ -131,7 +131,7 @@ def _shared_or_late(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _by_global_rank(evidence: Evidence) -> Iterator[Finding]:
-    """The side run has one rank, and one device, on each of two nodes."""
+    """The side run imitates two nodes of one rank each, so both ranks should take device 0."""
     choices = [r for r in evidence.side_run("nodes") if isinstance(r, DeviceChosen)]
     first = {c.index for c in choices if c.rank == 0}
     wrong = next(

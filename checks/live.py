@@ -14,7 +14,7 @@ from .common import stack_details
 
 
 def _diagnosis(evidence: Evidence) -> tuple[str, Sampled, str]:
-    """The check that it falls under, the process to look at, and the advice."""
+    """The name of the check that reports this hang, the process to look at, and the advice."""
     ranks = waiting.ranks(evidence)
     for rank in ranks:
         for worker in waiting.awaited_workers(evidence, rank) or ():

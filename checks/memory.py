@@ -26,7 +26,7 @@ _FIXES = {
 
 
 def _how(view: LoaderView, holding: Holding) -> tuple[str, bool]:
-    """How workers come by their copies; and whether that is so in the job as it stands."""
+    """Why each worker gets a copy, and whether that happens with the job's own start method."""
     if holding.kind == "cache":
         return "it grows with each sample that is loaded", True
     if view.facts.method != "fork":
@@ -54,7 +54,7 @@ def _of_loops(evidence: Evidence) -> Iterator[Finding]:
     machine, ranks = evidence.machine, evidence.ranks_per_node
     for growth in evidence.of(Growth):
         total = int(growth.per_turn * (growth.turns or 0) * ranks)
-        # The allocator settles during the first steps.
+        # Memory also grows while the allocator warms up, so trust only long or steep growth.
         is_lasting = growth.turns_seen >= _LASTING_TURNS or growth.per_turn > 32 << 20
         if growth.resource == "memory" and is_lasting and total > machine.memory_limit:
             factors = [size_text(growth.per_turn), counted(growth.turns or 0, "turn")]
@@ -86,7 +86,7 @@ def worker_memory_growth(evidence: Evidence) -> Iterator[Finding]:
         held = [h for stock in evidence.about(view, Inventory)[:1] for h in stock.holdings]
         caches = [h for record in evidence.about(view, Inspected)[:1] for h in record.caches]
         for holding in [h for h in held if h.kind in _FIXES and workers] + caches:
-            # Workers that end with the epoch each see only their share of the samples.
+            # Workers that are not persistent each cache only their share: one copy in all.
             sees_all = holding.kind != "cache" or view.facts.persistent
             copies = max(workers, 1) if sees_all else 1
             total = holding.size * copies * ranks

@@ -11,7 +11,8 @@ from ddpdoctor.finding import Finding, Fix, check
 from . import deliveries
 from .common import from_trials, most_telling, stack_details, trial_samples
 
-# Dropping a remainder of this share keeps the workers' lengths equal, and is usually meant.
+# A stream may lose this share of its samples without a finding. Jobs often drop a small remainder
+# on purpose, to give all workers equally many.
 _REMAINDER = 0.02
 _SPLIT_ALL = Fix(
     "Split with a stride, which leaves nothing over; and have at least as many shards as there "
@@ -77,7 +78,8 @@ def _of_stream(evidence: Evidence, view: LoaderView) -> Iterator[Finding]:
     found = [deliveries.delivery(evidence, result) for result in deliveries.working_cells(view)]
     whole = [delivery for delivery in found if delivery.is_whole_epoch]
     singles = {delivery.count for delivery in whole if delivery.result.trial.workers <= 1}
-    # A stream that filters at random has no count to be held to.
+    # If the cells with at most one worker disagree on the count, the stream filters at random,
+    # and no count is expected.
     expected = single.count if single and single.is_whole_epoch and len(singles) == 1 else 0
     dropped = (facts.batch_size or 1) - 1 if facts.drop_last else 0
 
@@ -87,7 +89,9 @@ def _of_stream(evidence: Evidence, view: LoaderView) -> Iterator[Finding]:
 
     short = [delivery for delivery in whole if lost(delivery, expected)]
     idle = [
-        d for d in whole if 0 < len(d.by_worker) < d.result.trial.workers and d.result.trial.own
+        d
+        for d in whole
+        if 0 < len(d.by_worker) < d.result.trial.workers and d.result.trial.as_configured
     ]
     if short:
         count, workers = short[0].count, short[0].result.trial.workers

@@ -13,7 +13,8 @@ from ddpdoctor.finding import Finding, Fix, Severity, check
 from . import deliveries
 from .common import from_trials, listed
 
-# Fewer draws than this are set-up, such as a shuffle of shards that workers must agree on.
+# A generator that is used fewer times than this is ignored. It probably does set-up work that all
+# workers must do alike, such as shuffling the shards.
 _ENOUGH_DRAWS = 3
 _RESEEDING = {
     "numpy": "{} = np.random.default_rng(seed)",
@@ -32,7 +33,7 @@ class _Repeats:
 
 
 def _sequences(evidence: Evidence, result: TrialEnded) -> list[dict[str, Draws]]:
-    """For each worker in turn, each generator's states."""
+    """For each worker, the draws of all its batches joined together, by the generator's path."""
     joined: dict[int, dict[str, Draws]] = {}
     for batch in evidence.during(result.trial, BatchLoaded):
         for draws in batch.draws:
@@ -47,10 +48,11 @@ def _is_repeated(first: Draws | None, second: Draws | None, is_stream: bool) -> 
     if not first or not second or min(len(first.states), len(second.states)) < _ENOUGH_DRAWS:
         return False
     if any(len(set(draws.states)) < len(draws.states) for draws in (first, second)):
-        return False  # it is seeded anew from something in the sample
+        return False  # states recur, so each sample seeds the generator itself
     if not is_stream and first.start is not None and first.start == second.start:
         return True
-    # A generator that is seeded from the index is in one state after one sample, by design.
+    # A generator that is seeded from the index rightly has the same state after the same sample.
+    # So count only the states that followed different samples.
     ours = dict(zip(first.states, first.indexes, strict=True))
     common = [
         state
@@ -109,7 +111,8 @@ def _severity(evidence: Evidence, view: LoaderView, repeats: _Repeats) -> Severi
     if in_job:
         return "error"
     if repeats.ranks and not repeats.workers:
-        # One torch.manual_seed on all ranks is the common way to start with equal weights.
+        # Many jobs give all ranks one torch.manual_seed, to start with equal weights. If the
+        # equal numbers follow from that seed, they are only a note.
         has_one_seed = len({facts.seed for facts in view.ranks.values()}) == 1
         follows_seed = repeats.draws.is_global or bool(view.facts.workers)
         return "note" if has_one_seed and follows_seed else "error"

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ddpdoctor.evidence.base import Frame, innermost_user_frame
+from ddpdoctor.evidence.collective_matcher import CollectiveMatcher, Divergence
 from ddpdoctor.evidence.job import Crash
-from ddpdoctor.evidence.ledger import Divergence, Ledger
 from ddpdoctor.evidence.rehearsal import Collective, Deadlock, Epoch, Joined, Unused
 from ddpdoctor.evidence.units import counted, numbered
 from ddpdoctor.evidence.view import Evidence, LoaderView
@@ -18,15 +18,20 @@ from ddpdoctor.summary.rehearsal import call_text
 from . import deliveries, live
 from .common import grouped, listed
 
-# Stands in `explains` for the ranks' divergence or deadlock, of which a run has at most one.
+# A check puts this into `explains` to claim the ranks' divergence or deadlock. One name is enough,
+# as a run has at most one.
 _OUT_OF_STEP = "ranks-out-of-step"
 _HANG = ("effect", "NCCL waits until its time-out, 10 to 30 minutes, or returns wrong numbers")
 
 
 def _divergence(evidence: Evidence) -> Divergence | None:
-    divergence = Ledger(evidence.records).divergence
+    divergence = CollectiveMatcher(evidence.records).divergence
     first = next((crash for crash in evidence.crashes if crash.main), None)
-    if divergence is None or divergence.is_ours or (first and first.time < divergence.time):
+    if (
+        divergence is None
+        or divergence.comes_from_shortening
+        or (first and first.time < divergence.time)
+    ):
         return None
     return divergence
 
@@ -114,7 +119,10 @@ def _odd_one(divergence: Divergence) -> Collective:
     """The call to point at: the rarer, and not the barrier that the others have gone on to."""
     calls = [call for call in divergence.calls.values() if call is not None]
     tally = Counter(call.signature for call in calls)
-    return min(calls, key=lambda c: (tally[c.signature], "barrier" in c.kind, "DDP" in c.kind))
+    in_training = ("gradients", "buffers")
+    return min(
+        calls, key=lambda c: (tally[c.signature], "barrier" in c.kind, c.automatic in in_training)
+    )
 
 
 def _fix(divergence: Divergence, odd: Collective) -> tuple[str, Fix]:
@@ -128,7 +136,7 @@ def _fix(divergence: Divergence, odd: Collective) -> tuple[str, Fix]:
         "Every rank must make the same collectives in the same order. Move this one out of the "
         "branch that only some take, or let all ranks agree on the branch first."
     )
-    if any(call and "buffer" in call.kind for call in calls):
+    if any(call and call.automatic == "buffers" for call in calls):
         advice = "A forward pass of DDP is a collective. To evaluate on one rank, use model.module."
     elif any(call and call.handling for call in calls):
         advice = "Repair the error that this rank is handling; the other ranks go on without it."
@@ -162,7 +170,7 @@ def collective_mismatch(evidence: Evidence) -> Iterator[Finding]:
             explains=_aftermath(evidence, divergence.time),
         )
     for deadlock in evidence.of(Deadlock)[:1]:
-        waiting = Ledger(evidence.records).waiting()
+        waiting = CollectiveMatcher(evidence.records).waiting()
         stacks = dict(zip(deadlock.ranks, deadlock.stacks, strict=True))
         texts = {r: call_text(waiting[r]) if r in waiting else _where(s) for r, s in stacks.items()}
         yield Finding(

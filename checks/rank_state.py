@@ -23,9 +23,10 @@ from ddpdoctor.paths import place_text, shown
 
 from .common import grouped, listed
 
-# With fewer batches and samples than this, two shuffles may agree by chance.
+# With fewer samples than this, two shuffles may agree by chance.
 _FEWEST_SAMPLES = 12
-# Anything larger than a few statistics may be the exchange of a model that is split by hand.
+# A collective with up to this many elements is taken for metrics. A larger one may pass
+# activations or gradients between the parts of a model that is split among the ranks.
 _STATISTICS = 16
 _PASSING_OPTIMIZERS = 3
 
@@ -100,19 +101,20 @@ def _cause(evidence: Evidence, ours: Weights, theirs: Weights, row: int) -> tupl
             "Its gradient differs at the step. End each accumulation with a backward pass outside "
             "no_sync(), and do not change gradients by rank afterwards."
         )
-    exchanges = any(
-        c.elements > _STATISTICS and "DDP" not in c.kind and "Parallel" not in c.kind
-        for c in evidence.of(Collective)
-    )
+    exchanges = any(c.elements > _STATISTICS and not c.automatic for c in evidence.of(Collective))
     if evidence.of(Subgroup) or exchanges:
         return "note", "That is right only if the model is split among the ranks."
-    if not began_equal and all(name.startswith("parameter ") for name in ours.names):
+    if not began_equal and not ours.is_of_a_model:
         return "note", "It is in no model and starts from other values: right if each has its own."
     return "error", "No DistributedDataParallel covers it. Make it part of a wrapped model."
 
 
 def _shared_weights(evidence: Evidence) -> Iterator[Weights]:
-    """An optimizer that is made anew for each batch, as in an attack, works for its rank alone."""
+    """The records of weights that should be equal on all ranks.
+
+    This leaves out optimizers that one line makes anew for each batch, as an adversarial attack
+    does. They optimize something that belongs to one rank.
+    """
     has_ddp = any("wrapped" in record.roles for record in evidence.of(Weights))
     for records in grouped(evidence.of(Weights), lambda record: str(record.place)).values():
         lasting = {r.optimizer for r in records if r.spans_updates or "wrapped" in r.roles}
@@ -129,7 +131,7 @@ def ranks_diverge(evidence: Evidence) -> Iterator[Finding]:
     for records in grouped(_shared_weights(evidence), lambda record: record.optimizer).values():
         steps = grouped(sorted(records, key=lambda r: (r.step, r.rank)), lambda r: r.step).values()
         pairs = [(s[0], other) for s in steps for other in s[1:] if s[0].names == other.names]
-        # Ranks that average now and then are equal again at some later step.
+        # Judge by the last step: ranks that average their weights now and then differ in between.
         last = [pair for pair in pairs if pair[0].step == pairs[-1][0].step and _differing(*pair)]
         if not last:
             continue

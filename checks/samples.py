@@ -17,7 +17,7 @@ from ddpdoctor.report import bad_list
 
 from .common import cause_of, failure_evidence, grouped, message_text, stack_details
 
-# A form that this share of the samples has is taken to be meant.
+# A type or shape that more than this share of the samples has is taken to be intended.
 _BY_DESIGN = 0.05
 _MARKER_SHARE = 0.25
 _INDEXES_IN_FIX = 30
@@ -36,7 +36,7 @@ def _groups(evidence: Evidence, *kinds: str) -> Iterator[tuple[LoaderView, list[
             continue
         records = [bad for bad in evidence.about(view, BadSample) if bad.kind in kinds]
         latest = {(bad.rank, str(bad.sample.index), bad.topic): bad for bad in records}
-        # An odd sample fails in the collate function too, and is named for its oddity.
+        # sample-invalid reports samples of an odd form, so leave out their collate errors here.
         odd = {
             str(s.index)
             for o in evidence.about(view, Oddity)
@@ -46,7 +46,8 @@ def _groups(evidence: Evidence, *kinds: str) -> Iterator[tuple[LoaderView, list[
         found = [
             bad
             for bad in latest.values()
-            if not bad.failure.ours and not (bad.kind == "collate" and str(bad.sample.index) in odd)
+            if not bad.failure.attribution
+            and not (bad.kind == "collate" and str(bad.sample.index) in odd)
         ]
         found.sort(key=lambda bad: _order(bad.sample))
         for group in grouped(found, _cause).values():
@@ -59,7 +60,8 @@ def _cause(bad: BadSample) -> str:
         return bad.detail
     if bad.kind == "label":
         return failure.type
-    # A cut-off, an empty and a mislabelled image fail at one line, under different exceptions.
+    # Group errors by line alone: truncated, empty and mislabelled images raise different
+    # exceptions at one line, and should be one finding.
     return (
         str(failure.place)
         if bad.kind in ("error", "collate", "swallowed") and failure.place
@@ -87,7 +89,7 @@ def _leave_out(view: LoaderView, advice: str, samples: list[Sample]) -> Fix:
     )
     keep = "keep = [i for i in range(len(dataset)) if i not in bad]"
     code = f"{bad}\n{keep}\ndataset = Subset(dataset, keep)"
-    return Fix(f"{advice} To go on without, leave out of {view.name}'s dataset:", code)
+    return Fix(f"{advice} {bad_list.TO_GO_ON}, leave out of {view.name}'s dataset:", code)
 
 
 def _finding(
@@ -261,7 +263,8 @@ def sample_invalid(evidence: Evidence) -> Iterator[Finding]:
         yield _out_of_range(view, group)
     for view, group in _groups(evidence, "nonfinite"):
         yield _non_finite(evidence, view, group)
-    # Whether an odd form does harm depends on the collate function.
+    # Whether an odd form does harm depends on the collate function, so skip datasets that have
+    # no loader yet.
     for view in (view for view in evidence.loaders if not view.facts.is_idle):
         for oddity in evidence.about(view, Oddity):
             severity = _severity(oddity)
@@ -296,7 +299,8 @@ def sample_warning(evidence: Evidence) -> Iterator[Finding]:
     for view, group in _groups(evidence, "warning"):
         failure, scans = group[0].failure, evidence.about(view, ScanEnded)
         count = len(group) + sum(scan.unlisted.get(group[0].topic, 0) for scan in scans)
-        # What most samples say is about the code; what each process says once is about its start.
+        # A warning that many samples give comes from the code, and one that does not repeat comes
+        # from starting a process. Neither points at bad data.
         is_about_code = count > max(_MARKER_SHARE * sum(scan.done for scan in scans), 8)
         is_start_up = all(bad.repeats is False for bad in group if bad.repeats is not None)
         is_harmless = is_about_code or is_start_up or bool(_HARMLESS.search(failure.message))

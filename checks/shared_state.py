@@ -19,12 +19,16 @@ def _severity(evidence: Evidence, view: LoaderView, handle: SharedHandle) -> Sev
         return "note"
     facts = view.facts
     is_raced = facts.method == "fork" and facts.workers > 1 and not facts.assumed
-    # Without an attribute to show for it, a thread of the parent's may have moved it.
+    # If no attribute of the dataset holds the handle, a thread in the parent may have moved the
+    # position instead of a worker, so it is only a warning.
     return "error" if is_raced and handle.path else "warning"
 
 
 def _same_cause(evidence: Evidence, view: LoaderView, handle: SharedHandle) -> list[TrialEnded]:
-    """Forked workers that read each other's bytes, and spawned ones that cannot get the handle."""
+    """The failures that this handle explains.
+
+    Forked workers fail on each other's bytes, and spawned ones because it cannot be pickled.
+    """
     fails_alone = any(r.failure and not r.trial.workers for r in view.cells)
     return [
         result
@@ -44,7 +48,7 @@ def shared_handle(evidence: Evidence) -> Iterator[Finding]:
     for view in evidence.loaders:
         seen = [(r, h) for r in view.cells for h in evidence.during(r.trial, SharedHandle)]
         if any(r.culprits and view.is_like_job(r.trial) for r in view.cells):
-            continue  # the job spawns, and never gets that far
+            continue  # the job spawns and fails at pickling, which unpicklable-object reports
         for group in grouped(seen, lambda pair: str(pair[1].place or pair[1].name)).values():
             handle, severity = group[0][1], _severity(evidence, view, group[0][1])
             related = _same_cause(evidence, view, handle) if severity != "note" else []
@@ -79,7 +83,7 @@ def shared_handle(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _lasts(view: LoaderView, mutation: Mutation) -> str:
-    """Why a change outlives the sample in the job, if it does."""
+    """Why the change affects later samples in the real job; "" if it does not."""
     facts = view.facts
     if not facts.workers:
         return "with no workers, the change builds up from epoch to epoch"

@@ -70,7 +70,7 @@ def unpicklable_object(evidence: Evidence) -> Iterator[Finding]:
         failed = [r for r in evidence.open_failures(view) if r.stage in ("start", "unpickle")]
         named = [result for result in failed if result.culprits]
         culprits = [culprit for result in named for culprit in result.culprits]
-        # A handle that has been reported as shared is one cause, and has one cure.
+        # Skip handles that shared-handle has reported: its fix also cures the pickling error.
         untold = [c for c in culprits if f"{view.facts.key} {c.path}" not in evidence.explained]
         for culprit, details in _by_cause(untold):
             yield note_elsewhere(

@@ -27,7 +27,8 @@ NO_DESCRIPTORS = re.compile(r"Too many open files|0 items of ancdata")
 _HEADROOM = 1.5
 _DOCKER_DEFAULT = 64 << 20
 _DESCRIPTORS_PER_WORKER = 4
-# A cache of open files may stop growing after the trial has; few are larger than this.
+# A bounded cache of open files looks like a leak in a short trial. Few caches hold more than this
+# many, so beyond it the leak is taken as certain.
 _SURE_LEAK = 256
 _COPY_IT = Fix(
     "A tensor from a worker holds a descriptor for as long as it is kept. Keep a copy instead, and "
@@ -112,7 +113,8 @@ def shm_too_small(evidence: Evidence) -> Iterator[Finding]:
     needs = [_need(evidence, v, v.facts.workers, v.facts.method != "fork") for v in views]
     needs = sorted((need for need in needs if need.size), key=lambda need: -need.size)
     failed = [(v, r) for v in views for r in _failing(evidence, v, _SHM_FULL)]
-    # Where pages are only reserved, as by Paddle, a full /dev/shm kills the worker that fills them.
+    # Paddle only reserves its pages. A full /dev/shm then raises no error, but kills the worker
+    # with SIGBUS when it writes to them.
     large = [view for view in views if _need(evidence, view, 2, False).size > free]
     failed += [
         (v, r)
@@ -120,7 +122,8 @@ def shm_too_small(evidence: Evidence) -> Iterator[Finding]:
         for r in evidence.open_failures(v)
         if r.failure and r.failure.type == "SIGBUS" and (v, r) not in failed
     ]
-    # Loaders take turns, unless validation comes in the middle of an epoch.
+    # Usually one loader runs at a time (`peak`). The two largest run at once (`together`) if the
+    # job validates in the middle of an epoch.
     peak, together = (sum(need.size for need in needs[:n]) * ranks for n in (1, 2))
     severity: Severity = "warning"
     if any(view.is_like_job(result.trial) for view, result in failed):
@@ -177,7 +180,7 @@ def _leak(evidence: Evidence, view: LoaderView) -> tuple[float, int]:
 
 
 def _lost_its_sender(result: TrialEnded) -> bool:
-    """A worker with no descriptor left cannot hand over an earlier batch, and hangs up."""
+    """Whether the worker's connection broke, as it does when the worker has no descriptor left."""
     kind = result.failure.type if result.failure else ""
     return result.stage == "receive" and kind.startswith(("EOFError", "Connection", "BrokenPipe"))
 
@@ -188,7 +191,7 @@ def _of_loader(evidence: Evidence, view: LoaderView, stock: Inventory) -> Findin
     tensors = max((batch.tensors for batch in _batches(evidence, view)), default=0)
     tensors *= stock.shares_by_descriptor
     base = stock.open_files + facts.workers * _DESCRIPTORS_PER_WORKER
-    # A worker holds two for each tensor that it has queued.
+    # A worker holds two descriptors for each tensor that it has queued.
     queued = min(facts.prefetch, facts.epoch_batches or facts.prefetch)
     in_flight = base + 2 * queued * tensors if facts.workers else 0
     rate, gained = _leak(evidence, view)

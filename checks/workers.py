@@ -70,7 +70,7 @@ def _symptom(
 
 
 def _only_under(view: LoaderView, results: list[TrialEnded]) -> str:
-    """ "fork" or "spawn", where the other kind of worker ran without this failure."""
+    """Return "fork" or "spawn" if only that kind of worker fails and the other works, else ""."""
     failing = {result.trial.method for result in results}
     passing = {result.trial.method for result in view.cells if result.outcome == "ok"}
     if failing == {"fork"} and passing & {"spawn", "forkserver"}:
@@ -113,7 +113,7 @@ def _by_look(field: FieldShapes) -> list[tuple[str, list[object]]]:
 
 
 def _odd_indexes(field: FieldShapes) -> list[object]:
-    """Those unlike the majority; or all, where there is none."""
+    """The samples whose form differs from the majority's; or all, if no form has a majority."""
     (_, usual), *others = _by_look(field)
     is_majority = 2 * len(usual) > len(field.indexes)
     return [index for _, indexes in others for index in indexes] if is_majority else field.indexes
@@ -143,7 +143,7 @@ def _collate_fix(view: LoaderView, field: FieldShapes | None, failure: Failure) 
         )
     if field is None:
         return Fix(f"Make {view.facts.collate} handle samples of the form shown.")
-    if "None" in field.looks:
+    if "None" in field.types:
         return Fix(
             "Do not return None from the dataset; or drop such samples as the batch is made.",
             "def collate(rows):\n"
@@ -151,8 +151,7 @@ def _collate_fix(view: LoaderView, field: FieldShapes | None, failure: Failure) 
             if field.path == "sample"
             else "",
         )
-    kinds = {look.partition(" ")[0] for look in field.looks}
-    if len(kinds) > 1 or "keys" in field.looks[0] or not view.facts.default_collate:
+    if len(field.types) > 1 or field.has_keys or not view.facts.default_collate:
         return Fix(f"Give {field.path} one form in all samples, or handle each in collate_fn.")
     item = "row" + field.path.removeprefix("sample")
     return Fix(

@@ -7,8 +7,9 @@ from importlib.metadata import entry_points
 
 from . import ignores
 from .errors import WrongUse
+from .evidence.job import NotExamined
 from .evidence.view import Evidence
-from .finding import SEVERITIES, Check, Finding, Omission, Report, Severity
+from .finding import SEVERITIES, Check, Finding, Report, Severity
 from .paths import source_line
 from .summary import coverage, rehearsal
 
@@ -74,14 +75,14 @@ def diagnose(evidence: Evidence, checks: list[Check], policy: Policy) -> Report:
     return report
 
 
-def _run_checks(evidence: Evidence, checks: list[Check]) -> tuple[list[Finding], list[Omission]]:
+def _run_checks(evidence: Evidence, checks: list[Check]) -> tuple[list[Finding], list[NotExamined]]:
     findings, omissions = [], []
     for check in checks:
         try:
             found = list(check.run(evidence))
         except Exception as error:
             why = f"the check itself failed ({error!r}); please report this"
-            omissions.append(Omission(check.name, why, blocking=True))
+            omissions.append(NotExamined(check.name, why, blocking=True))
             continue
         for finding in found:
             finding.check, finding.is_symptom = check.name, check.is_symptom

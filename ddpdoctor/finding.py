@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from .evidence import aliases
 from .evidence.base import Frame
+from .evidence.job import NotExamined
 from .evidence.view import Evidence
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+CellOutcome = Literal["crash", "hang", "error", "wrong-data", "ok", "skipped"]
 
 
 @dataclass
@@ -84,7 +87,7 @@ def check(
 class Cell:
     start_method: str | None
     num_workers: int
-    outcome: str
+    outcome: CellOutcome
     own: bool
     batches: int
     samples_per_second: float = 0.0
@@ -105,19 +108,12 @@ class LoaderSummary:
 
 
 @dataclass
-class Omission:
-    what: str
-    why: str
-    blocking: bool = False
-
-
-@dataclass
 class Report:
     command: str
     target: str
     findings: list[Finding]
     loaders: list[LoaderSummary]
-    not_examined: list[Omission]
+    not_examined: list[NotExamined]
     # What else the run did and relied on, as labelled lines.
     run: list[tuple[str, str]]
     guard: dict[str, Any]
@@ -127,7 +123,12 @@ class Report:
     # The job's memory and scanned samples over time; and the ranks' last collectives, side by side.
     usage: list[dict[str, Any]] = field(default_factory=list)
     collectives: list[dict[str, Any]] = field(default_factory=list)
+    # False for saved evidence: it may come from anyone, so the files that it names are not opened.
+    names_local_files: bool = True
 
     @property
     def exit_status(self) -> int:
         return 130 if self.interrupted else {"pass": 0, "fail": 1, "incomplete": 3}[self.verdict]
+
+
+aliases.install_in(__name__)

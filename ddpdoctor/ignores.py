@@ -9,6 +9,7 @@ import linecache
 import re
 import tokenize
 
+from . import origin
 from .errors import suggestion
 from .evidence.base import Frame
 from .finding import Finding
@@ -42,7 +43,7 @@ def _names_at(place: Frame) -> list[str]:
 
 def is_ignored(finding: Finding, known: list[str]) -> bool:
     """A comment that names no check is pointed out on the finding."""
-    names = _names_at(finding.place) if finding.place else []
+    names = origin.ignores_at(finding.place, _names_at) if finding.place else []
     for name in (name for name in names if name not in known):
         hint = suggestion(name, known)
         finding.details.append(("comment", f"it ignores {name!r}, which is no check. {hint}"))

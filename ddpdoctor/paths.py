@@ -8,12 +8,13 @@ import os
 import shutil
 from pathlib import Path
 
+from . import origin
 from .evidence.base import Frame
 
 
 def shown(path: str) -> str:
-    """Relative to the working folder, where it is inside it."""
-    inside = os.getcwd().rstrip(os.sep) + os.sep
+    """Relative to the job's working folder, where it is inside it."""
+    inside = origin.folder().rstrip(os.sep) + os.sep
     return path.removeprefix(inside)
 
 
@@ -24,7 +25,11 @@ def place_text(place: Frame) -> str:
 
 
 def source_line(place: Frame | None) -> str:
-    return linecache.getline(place.file, place.line).strip() if place else ""
+    return origin.line_at(place, _line_on_disk) if place else ""
+
+
+def _line_on_disk(place: Frame) -> str:
+    return linecache.getline(place.file, place.line).strip()
 
 
 def write_atomically(path: Path, content: bytes) -> None:

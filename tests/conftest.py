@@ -14,6 +14,15 @@ SMALL_SHM = (
 )
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(items):
+    """Tests that share a run go to one worker, so that it is made once. The rest go anywhere."""
+    for item in items:
+        if "new_job" in item.fixturenames:
+            shared = sorted(name for name in item.fixturenames if name in vars(item.module))
+            item.add_marker(pytest.mark.xdist_group("-".join([item.path.stem, *shared])))
+
+
 @pytest.fixture
 def job(tmp_path):
     return Job(tmp_path)

@@ -1,5 +1,6 @@
 """Write a small job, run ddpdoctor on it for real, and hold it to its promise of no harm."""
 
+import functools
 import hashlib
 import json
 import os
@@ -55,6 +56,8 @@ class Result:
 
     def findings(self, check=None, loader=None):
         assert self.report is not None, self
+        if loader is not None:
+            self.assert_examined(loader)  # or a misspelt name would count as healthy
         return [
             finding
             for finding in self.report["findings"]
@@ -82,12 +85,45 @@ class Result:
     def assert_ran_to_its_end(self):
         assert self.report["run"].get("script") == "ran to its end", self
 
-    def assert_passes(self):
+    def examined_loaders(self):
+        return [
+            loader["name"]
+            for loader in self.report["loaders"]
+            if loader["matrix"] or (loader["scan"] and loader["scan"]["scanned"])
+        ]
+
+    def assert_examined(self, loader):
+        assert loader in self.examined_loaders(), self
+
+    def assert_passes(self, may_only_load=False):
+        """No alarm, from a run that did what its command is for."""
         assert (self.status, self.alarms()) == (0, []), self
+        command, run = self.report["command"], self.report["run"]
+        if command == "env":
+            assert "cpus" in run, self
+        elif command == "attach":
+            assert "sampled" in run, self
+        elif command == "rehearse":
+            self.assert_ran_to_its_end()
+            loaded = may_only_load and self.examined_loaders()
+            assert "trained" in run or "ranks" in run or loaded, self
+        elif not self.examined_loaders():
+            # Then all there was to examine is how the script uses devices.
+            self.assert_ran_to_its_end()
+            assert "devices" in run, self
 
     def assert_healthy(self, loader):
         assert self.alarms(loader) == [], self
         assert set(self.matrix(loader).values()) == {"ok"}, self
+
+
+@functools.cache
+def has_gpu():
+    """Asks in another process, since the first tier relies on torch never being in this one."""
+    if not any(os.path.exists(f"/dev/{name}") for name in ("nvidiactl", "dxg", "kfd")):
+        return False
+    question = "import sys, torch; sys.exit(not torch.cuda.device_count())"
+    return subprocess.run([sys.executable, "-c", question]).returncode == 0
 
 
 def free_port():

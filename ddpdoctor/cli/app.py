@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -15,6 +15,7 @@ from . import output
 from .reporting import Reporting
 
 if TYPE_CHECKING:
+    from ..protocol.plan import Command
     from .examine import Settings
 
 # What we do not know may be the script's, and gets a message that says where it belongs.
@@ -67,6 +68,7 @@ def check(
     sarif: o.Sarif = None,
     markdown: o.Markdown = None,
     html: o.Html = None,
+    evidence: o.Evidence = None,
     fail_on: o.Fail = None,
     ignore: o.Ignore = None,
     require_complete: o.RequireComplete = False,
@@ -105,6 +107,7 @@ def scan_dataset(
     sarif: o.Sarif = None,
     markdown: o.Markdown = None,
     html: o.Html = None,
+    evidence: o.Evidence = None,
     fail_on: o.Fail = None,
     ignore: o.Ignore = None,
     require_complete: o.RequireComplete = False,
@@ -137,6 +140,7 @@ def rehearse(
     sarif: o.Sarif = None,
     markdown: o.Markdown = None,
     html: o.Html = None,
+    evidence: o.Evidence = None,
     fail_on: o.Fail = None,
     ignore: o.Ignore = None,
     require_complete: o.RequireComplete = False,
@@ -155,6 +159,7 @@ def env(
     sarif: o.Sarif = None,
     markdown: o.Markdown = None,
     html: o.Html = None,
+    evidence: o.Evidence = None,
     fail_on: o.Fail = None,
     ignore: o.Ignore = None,
 ) -> None:
@@ -173,6 +178,7 @@ def attach(
     sarif: o.Sarif = None,
     markdown: o.Markdown = None,
     html: o.Html = None,
+    evidence: o.Evidence = None,
 ) -> None:
     """Say who waits for whom in a job that is hanging right now. The job is only read."""
     from .. import diagnosis
@@ -181,7 +187,9 @@ def attach(
     o.require_positive(seconds=seconds)
     reporting, checks = Reporting.take_from(dict(context.params)), diagnosis.load_checks()
     policy = reporting.prepare(checks)
-    raise typer.Exit(reporting.deliver(diagnosis.diagnose(sample(pid, seconds), checks, policy)))
+    sampled = sample(pid, seconds)
+    reporting.save_evidence(sampled, checks)
+    raise typer.Exit(reporting.deliver(diagnosis.diagnose(sampled, checks, policy)))
 
 
 @app.command(context_settings=_PASS_UNKNOWN, epilog=_STATUSES)
@@ -211,6 +219,7 @@ def fix(
     sarif: o.Sarif = None,
     markdown: o.Markdown = None,
     html: o.Html = None,
+    evidence: o.Evidence = None,
     fail_on: o.Fail = None,
     ignore: o.Ignore = None,
     require_complete: o.RequireComplete = False,
@@ -249,25 +258,21 @@ def explain(
 def report(
     context: typer.Context,
     files: Annotated[
-        list[str], typer.Argument(metavar="FILE...", help="Reports saved with --json.")
+        list[str], typer.Argument(metavar="FILE...", help="Files saved with --json or --evidence.")
     ],
     json: o.Json = None,
     sarif: o.Sarif = None,
     markdown: o.Markdown = None,
     html: o.Html = None,
     bad_list: o.BadList = None,
+    fail_on: o.Fail = None,
+    ignore: o.Ignore = None,
+    require_complete: o.RequireComplete = False,
 ) -> None:
-    """Render saved JSON reports, merging several, such as the shards of a scan."""
-    from ..diagnosis import load_checks
-    from ..report import saved
+    """Render saved reports or diagnose saved evidence, merging several, such as a scan's shards."""
+    from .report import run
 
-    reporting = Reporting.take_from(dict(context.params))
-    reporting.prepare(load_checks())
-    if overwritten := set(map(os.path.realpath, reporting.paths())) & set(
-        map(os.path.realpath, files)
-    ):
-        raise WrongUse(f"{overwritten.pop()} is to be read, and would be overwritten")
-    raise typer.Exit(reporting.deliver(saved.merge([saved.load(name) for name in files])))
+    raise typer.Exit(run(files, Reporting.take_from(dict(context.params))))
 
 
 def _settings(context: typer.Context, *own: str) -> tuple[Settings, Reporting]:
@@ -283,7 +288,7 @@ def _settings(context: typer.Context, *own: str) -> tuple[Settings, Reporting]:
 def _examine(context: typer.Context) -> None:
     from .examine import run
 
-    raise typer.Exit(run(context.info_name or "", *_settings(context)))
+    raise typer.Exit(run(cast("Command", context.info_name), *_settings(context)))
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..decoding import encoding_of
 from ..errors import WrongUse, suggestion
 from ..toml import tomllib
 
@@ -22,8 +23,7 @@ class Configuration:
 def _table(path: Path) -> object:
     try:
         data = path.read_bytes()
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        text = data.decode(encoding, "replace")
+        text = data.decode(encoding_of(data), "replace")
         # A file that says nothing to us is not ours to find fault with.
         tools = tomllib.loads(text).get("tool", {}) if "ddpdoctor" in text else {}
     except OSError as error:

@@ -19,9 +19,9 @@ def run(python: str | None, timeout: float | None, reporting: Reporting) -> int:
     policy = reporting.prepare(checks)
     interpreter = target.find_python(python) if python else sys.executable
     evidence = environment.survey(interpreter, timeout or _SECONDS)
-    report = diagnosis.diagnose(evidence, checks, policy)
     # One rank speaks for all that reached each other.
     ranks = [node.rank for peers in evidence.of(Peers) for node in peers.nodes]
     if ranks and evidence.of(Surveyed)[0].node.rank != min(ranks):
         return 0  # or the launcher would end the rank that reports
-    return reporting.deliver(report)
+    reporting.save_evidence(evidence, checks)
+    return reporting.deliver(diagnosis.diagnose(evidence, checks, policy))

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from .. import diagnosis
 from ..errors import WrongUse
 from ..evidence.job import Machine
-from ..evidence.plan import Plan
 from ..evidence.view import Evidence
 from ..finding import Check
+from ..protocol.plan import Command, Plan
 from ..runner import landlock, machine, nodes, scan_state, target
 from ..runner.examination import Examination
 from ..runner.rehearsal import Rehearsal
@@ -56,6 +56,10 @@ class Settings:
     state: str | None = None
     resume: bool = False
 
+    @property
+    def job_arguments(self) -> list[str]:
+        return [*(self.words or ()), *options.parse_words(self.resume_args)]
+
 
 def reject_stray_options(words: Sequence[str], known: list[str]) -> None:
     after_separator = len(sys.argv) - sys.argv.index("--") - 1 if "--" in sys.argv else 0
@@ -86,7 +90,7 @@ class Prepared:
         return Examination(self.target, self.plan, display).run(self.machine)
 
 
-def prepare(command: str, settings: Settings, reporting: Reporting) -> Prepared:
+def prepare(command: Command, settings: Settings, reporting: Reporting) -> Prepared:
     python = target.find_python(settings.python) if settings.python else sys.executable
     words, is_scan = list(settings.words or ()), command == "scan-dataset"
     job = target.parse(
@@ -105,7 +109,7 @@ def prepare(command: str, settings: Settings, reporting: Reporting) -> Prepared:
     )
 
 
-def run(command: str, settings: Settings, reporting: Reporting) -> int:
+def run(command: Command, settings: Settings, reporting: Reporting) -> int:
     errors = output.console(stderr=True)
     if nodes.is_spare_slurm_task() and not settings.shard:
         errors.print("ddpdoctor: this node's first task examines the job")
@@ -116,12 +120,13 @@ def run(command: str, settings: Settings, reporting: Reporting) -> int:
     if job.plan.launch is not None and job.plan.launch.rank:
         errors.print(f"ddpdoctor: rank {job.plan.launch.rank} is done; rank 0 reports")
         return 0  # or the launcher would end the rank that reports
+    reporting.save_evidence(evidence, job.checks, job.plan.shard, settings.job_arguments)
     report = diagnosis.diagnose(evidence, job.checks, job.policy)
     report.shard = job.plan.shard
     return reporting.deliver(report)
 
 
-def _plan(command: str, settings: Settings, job: target.Target, here: Machine) -> Plan:
+def _plan(command: Command, settings: Settings, job: target.Target, here: Machine) -> Plan:
     options.require_positive(
         timeout=settings.timeout,
         sample_timeout=settings.sample_timeout,

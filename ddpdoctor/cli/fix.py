@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import copy
+import io
 import linecache
 import os
 import sys
 from dataclasses import replace
+from importlib.util import decode_source
 from pathlib import Path
 
 from .. import diagnosis
 from ..errors import WrongUse
 from ..evidence.units import counted
 from ..paths import shown, write_atomically
+from ..protocol.plan import Command
 from ..repair import patches
 from ..repair.proof import Cure, Files, Outcome, Prover
 from ..report.text import harmless
@@ -21,7 +24,7 @@ from .progress import Display
 from .reporting import Reporting
 
 
-def run(command: str, apply: bool, settings: examine.Settings, reporting: Reporting) -> int:
+def run(command: Command, apply: bool, settings: examine.Settings, reporting: Reporting) -> int:
     job = examine.prepare(command, settings, reporting)
     job.plan.is_seeded = True
     with Display(output.console(stderr=True), job.target.label, settings.verbose) as display:
@@ -35,6 +38,8 @@ def run(command: str, apply: bool, settings: examine.Settings, reporting: Report
             }
             evidence = replace(job, plan=plan).gather(display)
             _show_as(files)
+            if not files:
+                reporting.save_evidence(evidence, job.checks, arguments=settings.job_arguments)
             return Outcome(evidence, diagnosis.diagnose(evidence, job.checks, job.policy))
 
         prover = Prover(examine_with)
@@ -60,7 +65,7 @@ def _show_as(files: Files) -> None:
     """So that quoted lines and inline ignores are those of the patched files."""
     linecache.clearcache()
     for path, content in files.items():
-        lines = content.decode(errors="replace").splitlines(keepends=True)
+        lines = io.StringIO(decode_source(content)).readlines()
         linecache.cache[path] = (len(content), None, lines, path)
 
 

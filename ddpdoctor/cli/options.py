@@ -265,6 +265,15 @@ Markdown = Annotated[
 Html = Annotated[
     str | None, _option("--html", metavar="PATH", help="Also write one HTML file.", panel=_REPORT)
 ]
+Evidence = Annotated[
+    str | None,
+    _option(
+        "--evidence",
+        metavar="PATH",
+        help="Also save the run's records, without secrets; `report` diagnoses them.",
+        panel=_REPORT,
+    ),
+]
 Fail = Annotated[
     FailOn | None,
     _option("--fail-on", help="The severity that gives exit status 1 (error).", panel=_REPORT),
@@ -284,7 +293,10 @@ RequireComplete = Annotated[
     bool, _option("--require-complete", help="Exit 3 if anything was not examined.", panel=_REPORT)
 ]
 Verbose = Annotated[
-    bool, _option("-v", "--verbose", help="Stream the script's own output.", panel=_REPORT)
+    bool,
+    _option(
+        "-v", "--verbose", help="Show the script's output, and patches that failed.", panel=_REPORT
+    ),
 ]
 
 

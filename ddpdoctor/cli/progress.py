@@ -22,14 +22,14 @@ from rich.table import Column
 from rich.text import Text
 
 from ..evidence.base import Record
-from ..evidence.job import Starting
+from ..evidence.job import Patched, Starting
 from ..evidence.loaders import Loader, TrialEnded, TrialStarted
 from ..evidence.rehearsal import Stepped
 from ..evidence.scan import ScanEnded, ScanProgress
 from ..evidence.units import counted
 from ..paths import place_text
 from ..report.text import harmless
-from ..summary.coverage import cell_name
+from ..summary.coverage import cell_name, patch_trouble
 
 # In a log, where there is no bar to redraw.
 _LOG_SECONDS = 30.0
@@ -56,6 +56,7 @@ class Display:
         self._console, self._verbose = console, verbose
         self._running = f"running {target}"
         self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+        self._told: set[str] = set()
         self._names: dict[str, str] = {}
         self._scans_began: dict[str, ScanProgress] = {}
         self._logged_at = time.monotonic()
@@ -105,6 +106,8 @@ class Display:
             case Starting(place=place):
                 where = f", at {place_text(place)}" if place else ""
                 self._show(f"{self._running}; it is still starting{where}")
+            case Patched() if self._verbose:
+                self._tell_of_patches(record)
             case Stepped(count=count):
                 self._show(f"{self._running}: step {count}")
             case TrialEnded() | ScanEnded():
@@ -113,6 +116,13 @@ class Display:
                 first = self._scans_began.setdefault(key, record)
                 text = f"{scan_status(record, first)}  {self._names[key]}"
                 self._show(text, record.done, record.total or 0)
+
+    def _tell_of_patches(self, batch: Patched) -> None:
+        for result in batch.results:
+            text = patch_trouble(batch, result)
+            if result.outcome != "applied" and text not in self._told:  # each attempt says it again
+                self._told.add(text)
+                self._console.print(Text(f"ddpdoctor: {harmless(text)}"), soft_wrap=True)
 
     def on_retry(self, why: str) -> None:
         self._show(why)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from .base import Frame, Record
+
+Role = Literal["rank", "worker", "launcher", "helper"]
 
 
 @dataclass
 class Sampled(Record):
-    """`role` is rank, worker, launcher or helper. `number` is the rank's or the worker's."""
+    """One process of the job. `number` is the rank's or the worker's."""
 
     process: int
     parent: int
-    role: str
+    role: Role
     number: int | None
     status: str
     seconds: float

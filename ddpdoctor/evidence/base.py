@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 _TYPES: dict[str, type] = {}
 _TAG = "@type"
@@ -28,11 +29,39 @@ class Record(Value):
 
 
 @dataclass
+class ScriptRecord(Record):
+    """About one run of the script as a whole. When it is run again, the new run's replace it."""
+
+
+@dataclass
 class Frame(Value):
     file: str
     line: int
     function: str
     user: bool = False
+
+
+# The ways in which a run differs from the real job, and so may fail where that would not.
+Cause = Literal[
+    "guard",  # a write was diverted or refused, or a command was not run
+    "stand-in",  # the simulated accelerator
+    "no-device",  # there is neither an accelerator nor a stand-in that can serve
+    "world-size",  # fewer ranks than the real job has
+    "replay",  # the job's loop was fed stored batches
+    "shortening",  # its loops were left early
+    "machine",  # this machine's memory
+    "probe",  # a bug or a limit of ddpdoctor's
+]
+Basis = Literal["seen", "rerun", "guessed"]
+
+
+@dataclass
+class Attribution(Value):
+    """Why a failure is ddpdoctor's doing and not the job's. Only people read `text`."""
+
+    cause: Cause
+    basis: Basis
+    text: str
 
 
 @dataclass
@@ -42,8 +71,8 @@ class Failure(Value):
     type: str
     message: str
     frames: list[Frame] = field(default_factory=list)
-    # Set where ddpdoctor caused the failure: the reason, for the user.
-    ours: str = ""
+    # None where the failure is the job's own.
+    attribution: Attribution | None = None
     # The stand-in accelerator raised it, as the real device would have.
     simulated: bool = False
 
@@ -55,6 +84,17 @@ class Failure(Value):
     def headline(self) -> str:
         first_line = self.message.strip().partition("\n")[0]
         return f"{self.type}: {first_line}" if first_line else self.type
+
+    @property
+    def short_headline(self) -> str:
+        return clipped(self.headline, 200)
+
+
+def clipped(text: str, length: int) -> str:
+    """Cut between words where it can: half of a secret would not be recognised and hidden."""
+    if len(text) <= length:
+        return text
+    return re.sub(r"[!-~]{1,200}\Z", "", text[: length + 1])[:length].rstrip()
 
 
 def innermost_user_frame(frames: list[Frame]) -> Frame | None:

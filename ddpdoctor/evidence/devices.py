@@ -4,8 +4,14 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
+from typing import Literal
 
 from .base import Frame, Record
+from .loaders import Stage
+
+# Empty where there is neither a device nor a stand-in.
+DeviceKind = Literal["", "cuda", "npu", "xpu", "mps"]
+Route = Literal["process", "thread", "queue", "share_memory_"]
 
 # What a real device answers in a child that was forked after its parent had used it.
 REFUSED_AFTER_FORK = re.compile(
@@ -18,7 +24,7 @@ REFUSED_AFTER_FORK = re.compile(
 class Accelerator(Record):
     """One of the script's own processes was told of an accelerator, or began to use it."""
 
-    kind: str
+    kind: DeviceKind
     simulated: bool
     count: int
     initialised: bool
@@ -31,9 +37,9 @@ class DeviceInWorker(Record):
 
     loader: str
     trial: str
-    kind: str
+    kind: DeviceKind
     simulated: bool
-    stage: str
+    stage: Stage
     frames: list[Frame]
     refused: bool
     held: str = ""
@@ -43,11 +49,11 @@ class DeviceInWorker(Record):
 class HandOff(Record):
     """The script started a process or thread, or shared a tensor, while using a device.
 
-    `via` is process, thread, queue or share_memory_; `tensors` names what was on the device.
+    `tensors` names what was on the device.
     """
 
-    via: str
-    kind: str
+    via: Route
+    kind: DeviceKind
     simulated: bool
     place: Frame | None
     method: str = ""
@@ -59,7 +65,7 @@ class HandOff(Record):
 class DeviceInChild(Record):
     """A process that the script forked used a device that its parent had initialised."""
 
-    kind: str
+    kind: DeviceKind
     simulated: bool
     frames: list[Frame]
     started_at: Frame | None

@@ -4,10 +4,31 @@ from __future__ import annotations
 
 import signal
 from dataclasses import dataclass, field
+from typing import Literal
 
-from .base import Failure, Frame, Record, Value
+from .base import Cause, Failure, Frame, Record, ScriptRecord, Value
 
 FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
+
+CulpritKind = Literal[
+    "lambda", "local-function", "local-class", "under-guard", "ctypes-library", "ctypes-pointer",
+    "hdf5", "lmdb", "database", "lock", "process-lock", "pool", "file", "socket", "generator",
+    "dict-view", "module", "torch-generator", "graph-tensor", "other",
+]  # fmt: skip
+FinishReason = Literal[
+    "step", "end", "crash", "slow-forward", "endless", "no-batches", "built", "asked"
+]
+CrashKind = Literal[
+    "exception", "exit", "signal", "thread", "arguments", "launcher-argument", "stdin", "target",
+    "reimport",
+]  # fmt: skip
+RefusalKind = Literal[
+    "scheduler", "installer", "upload", "tracker", "git write", "system command", "file command",
+    "connection",
+]  # fmt: skip
+Ending = Literal[
+    "exited", "done", "timeout", "idle", "stalled", "diverged", "memory", "interrupted"
+]
 
 
 @dataclass
@@ -16,7 +37,7 @@ class Culprit(Value):
 
     path: str
     type: str
-    kind: str
+    kind: CulpritKind
     error: str
     place: Frame | None = None
     owner: str = ""  # the class whose attribute holds it
@@ -63,34 +84,36 @@ class Subgroup(Record):
 
 
 @dataclass
-class Finished(Record):
-    """`reason` is step, end, crash, slow-forward, endless, no-batches, built or asked."""
+class Finished(ScriptRecord):
+    """A process has examined its loaders, and runs no more of the script."""
 
-    reason: str
+    reason: FinishReason
     place: Frame | None = None
     last_loader: str = ""
     is_rank: bool = False
-    # Those whose latest pass had ended by then.
+    # The loaders whose latest pass had ended by then.
     spent_loaders: list[str] = field(default_factory=list)
 
 
 @dataclass
-class Crash(Record):
-    """`kind` is exception, exit, signal, thread, arguments, stdin, target or reimport."""
+class Crash(ScriptRecord):
+    """The script, or one of its threads or helper processes, failed."""
 
-    kind: str
+    kind: CrashKind
     failure: Failure
     main: bool = True  # a script's main process or a rank, as opposed to a helper
-    after_replay: bool = False
-    wanted_launcher: bool = False
-    # It concerns something that a shortened loop was filling.
-    doubtful: bool = False
+    # Our changes to the job that may have caused it. The runner tries again without them.
+    suspects: list[Cause] = field(default_factory=list)
     source: str = ""
     culprits: list[Culprit] = field(default_factory=list)
 
     @property
     def id(self) -> str:
         return f"crash-{self.attempt}-{self.pid}"
+
+    def may_come_from(self, cause: Cause) -> bool:
+        """Whether that is suspected, and the crash has not been attributed yet."""
+        return cause in self.suspects and self.failure.attribution is None
 
 
 @dataclass
@@ -103,7 +126,7 @@ class Died(Record):
 
 
 @dataclass
-class DiedInShutdown(Record):
+class DiedInShutdown(ScriptRecord):
     """A training process ended well, and was then killed by this signal as Python shut down."""
 
     number: int
@@ -113,18 +136,40 @@ class DiedInShutdown(Record):
 class Refusal(Record):
     """The guard held back a command, an upload or a tracker."""
 
-    kind: str
+    kind: RefusalKind
     what: str
     place: Frame | None = None
+    tracker: str = ""  # the package, where it is one
 
 
 @dataclass
-class Gap(Record):
+class NotExamined(ScriptRecord):
     """Something that was not examined. A blocking gap makes the verdict `incomplete`."""
 
     what: str
     why: str
     blocking: bool = False
+    # It is left to the other shards of a scan, so merging their reports settles it.
+    in_other_shards: bool = False
+
+
+@dataclass
+class PatchResult(Value):
+    name: str
+    outcome: Literal["applied", "missing", "failed"]
+    error: str = ""
+    # What cannot be examined without this patch; empty where the run is sound without it.
+    needed_for: str = ""
+
+
+@dataclass
+class Patched(Record):
+    """The probe patched a module as the job imported it. `library` is empty for Python's own."""
+
+    library: str
+    version: str
+    tried_versions: str
+    results: list[PatchResult]
 
 
 @dataclass
@@ -143,10 +188,10 @@ class Usage(Record):
 
 
 @dataclass
-class JobEnded(Record):
-    """`how` is exited, done, timeout, idle, stalled, diverged, memory or interrupted."""
+class JobEnded(ScriptRecord):
+    """The last record of an attempt, with the end of its output and the paths that it wrote."""
 
-    how: str
+    how: Ending
     status: int | None
     output: str
     diverted: list[str]

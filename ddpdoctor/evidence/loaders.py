@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from .base import Failure, Frame, Record, Value
 from .job import Culprit
 from .measures import Draws
-from .pulse import STAGES, Pulse
+
+Purpose = Literal["matrix", "sampler", "next-epoch", "inspect"]
+Outcome = Literal["ok", "error", "crash", "hang", "skipped"]
+# How far a batch had come. It is empty where nothing went wrong.
+Stage = Literal[
+    "", "idle", "import", "unpickle", "start", "init", "sampler", "sample", "collate", "send",
+    "receive", "pin",
+]  # fmt: skip
+# Who chose a loader's start method.
+MethodSource = Literal["default", "multiprocessing_context", "set_start_method", "parent"]
 
 
 @dataclass
 class Trial(Value):
-    """One run of a loader. `purpose` is matrix, sampler, next-epoch or inspect."""
+    """One run of a loader."""
 
     loader: str
     rank: int
     method: str | None
     workers: int
-    purpose: str = "matrix"
-    own: bool = False
+    purpose: Purpose = "matrix"
+    # With the job's own start method and number of workers.
+    as_configured: bool = False
 
     @property
     def id(self) -> str:
@@ -56,7 +66,7 @@ class Loader(Record):
     drop_last: bool
     workers: int
     method: str
-    method_source: str
+    method_source: MethodSource
     prefetch: int
     persistent: bool
     pin_memory: bool
@@ -97,16 +107,13 @@ class TrialStarted(Record):
 
 @dataclass
 class TrialEnded(Record):
-    """`outcome` is ok, error, crash, hang or skipped."""
-
     trial: Trial
-    outcome: str
+    outcome: Outcome
     batches: int = 0
     # The loader stopped by itself, after `batches` of the `expected` ones.
     exhausted: bool = False
     expected: int | None = None
-    # import, unpickle, start, init, sample, collate, send, receive, pin or sampler.
-    stage: str = ""
+    stage: Stage = ""
     failure: Failure | None = None
     index: Any = None
     files: list[str] = field(default_factory=list)
@@ -117,12 +124,6 @@ class TrialEnded(Record):
     # The loader was built after an earlier loop had been cut short.
     after_cut: bool = False
 
-    def note_death(self, failure: Failure, last: Pulse) -> TrialEnded:
-        _, stage, position = last.read()
-        self.outcome, self.stage, self.failure = "crash", STAGES[stage], failure
-        self.index, self.files = position if position >= 0 else None, last.files()
-        return self
-
 
 @dataclass
 class FieldShapes(Value):
@@ -131,6 +132,9 @@ class FieldShapes(Value):
     path: str
     indexes: list[Any]
     looks: list[str]
+    # The distinct types among them, where "None" is one; and whether the first is a mapping.
+    types: list[str] = field(default_factory=list)
+    has_keys: bool = False
 
 
 @dataclass
@@ -142,7 +146,7 @@ class WorkerStarted(Record):
 @dataclass
 class WorkerFailed(Record):
     trial: str
-    stage: str
+    stage: Stage
     failure: Failure
     index: Any = None
     files: list[str] = field(default_factory=list)
@@ -152,10 +156,10 @@ class WorkerFailed(Record):
 
 @dataclass
 class Stalled(Record):
-    """The runner's word to the probe that a trial hangs, and where."""
+    """The runner tells the probe that a trial hangs, and where."""
 
     trial: str
-    stage: str
+    stage: Stage
     failure: Failure
     position: int
     files: list[str]

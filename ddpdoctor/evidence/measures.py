@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from .base import Frame, Record, Value
+
+HoldingKind = Literal["objects", "array", "memmap", "tensor", "device", "cache"]
+# "legacy" is NumPy's RandomState.
+GeneratorKind = Literal["python", "numpy", "legacy", "torch"]
 
 
 @dataclass
 class Holding(Value):
-    """Something that a dataset holds. `kind` is objects, array, memmap, tensor, device or cache."""
+    """Something that a dataset holds."""
 
     path: str
-    kind: str
+    kind: HoldingKind
     size: int
     count: int = 0
     device: str = ""
@@ -39,7 +43,7 @@ class Draws(Value):
     """
 
     path: str
-    kind: str
+    kind: GeneratorKind
     is_global: bool
     start: int | None
     indexes: list[Any]
@@ -52,7 +56,7 @@ class SharedHandle(Record):
     """A forked worker moved its parent's position in a file, or read its parent's socket."""
 
     trial: str
-    kind: str
+    kind: Literal["file", "socket"]
     name: str
     descriptor: int
     position: int

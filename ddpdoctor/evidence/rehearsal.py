@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Literal
 
-from .base import Frame, Record
+from .base import Frame, Record, ScriptRecord
+
+Resource = Literal["descriptors", "memory"]
+# "wrapped" is a parameter of a DDP model, and "loose" is any other.
+WeightRole = Literal["wrapped", "loose", "buffer", "broadcast-buffer"]
+# Why a data-parallel wrapper makes a collective by itself. Empty for one that the job calls.
+Automatic = Literal["", "wrapping", "gradients", "buffers"]
+SidePurpose = Literal["resume", "nodes"]
 
 
 @dataclass
-class WantsLauncher(Record):
+class WantsLauncher(ScriptRecord):
     """The script runs alone, but looked for a launcher and has code to join other ranks."""
 
 
 @dataclass
-class Stepped(Record):
+class Stepped(ScriptRecord):
     """An optimizer step; or a backward pass, in a job that has no optimizer."""
 
     count: int
 
 
 @dataclass
-class LoopEnded(Record):
+class LoopEnded(ScriptRecord):
     """A loop that loaded batches or ran the model. `length` is its true number of turns."""
 
     place: Frame
@@ -32,7 +40,7 @@ class LoopEnded(Record):
 
 
 @dataclass
-class Periodic(Record):
+class Periodic(ScriptRecord):
     """A test such as `step % 5000 == 0`, which holds when `driver` % `every` == `residue`.
 
     With `every` at 0 it is one such as `step >= 5000`, which turns when `driver` is `residue`.
@@ -47,7 +55,7 @@ class Periodic(Record):
 
 
 @dataclass
-class Reached(Record):
+class Reached(ScriptRecord):
     """Such a test held for the first time, with its left side at `at`."""
 
     site: str
@@ -57,7 +65,7 @@ class Reached(Record):
 
 
 @dataclass
-class Branches(Record):
+class Branches(ScriptRecord):
     """The tests on numbers in a training loop that was cut short, and whether each ever held."""
 
     places: list[Frame]
@@ -65,7 +73,7 @@ class Branches(Record):
 
 
 @dataclass
-class Epoch(Record):
+class Epoch(ScriptRecord):
     """A pass of the job over a loader, so far. A later record of the same pass replaces it."""
 
     loader: str
@@ -81,12 +89,12 @@ class Epoch(Record):
 
 
 @dataclass
-class AveragesWeights(Record):
+class AveragesWeights(ScriptRecord):
     """The job lets its ranks' weights drift, and averages them from time to time."""
 
 
 @dataclass
-class StaleState(Record):
+class StaleState(ScriptRecord):
     """The dataset changed after its persistent workers had got their copies."""
 
     loader: str
@@ -97,10 +105,10 @@ class StaleState(Record):
 
 
 @dataclass
-class Growth(Record):
-    """A loop keeps more with each turn. `resource` is descriptors or memory."""
+class Growth(ScriptRecord):
+    """A loop keeps more with each turn."""
 
-    resource: str
+    resource: Resource
     place: Frame
     per_turn: float
     turns_seen: int
@@ -111,7 +119,7 @@ class Growth(Record):
 
 
 @dataclass
-class Collective(Record):
+class Collective(ScriptRecord):
     """A rank is about to take part in it. All members must agree on `signature`."""
 
     group: str
@@ -130,15 +138,21 @@ class Collective(Record):
     cut_loops: list[str] = field(default_factory=list)
     # Made by another thread or an exit handler, so a rank whose script has ended may yet answer.
     may_follow_the_end: bool = False
+    automatic: Automatic = ""
+
+    @property
+    def is_transfer(self) -> bool:
+        """From one rank to another; `members` are then the sender and the receiver."""
+        return self.kind in ("send", "recv", "isend", "irecv")
 
 
 @dataclass
-class ReceivesFromAnyone(Record):
+class ReceivesFromAnyone(ScriptRecord):
     """From here on, it is not known which of this rank's receives answers which send."""
 
 
 @dataclass
-class Deadlock(Record):
+class Deadlock(ScriptRecord):
     """Every rank waits, and each for a different thing."""
 
     ranks: list[int]
@@ -146,12 +160,12 @@ class Deadlock(Record):
 
 
 @dataclass
-class Joined(Record):
+class Joined(ScriptRecord):
     """The job uses `join()`, which lets its ranks have different numbers of batches."""
 
 
 @dataclass
-class Wrapped(Record):
+class Wrapped(ScriptRecord):
     """A model was wrapped in DistributedDataParallel."""
 
     place: Frame | None
@@ -159,7 +173,7 @@ class Wrapped(Record):
 
 
 @dataclass
-class Unused(Record):
+class Unused(ScriptRecord):
     """Parameters that DDP waits for and a backward pass left out. A later record replaces it."""
 
     model: int
@@ -168,13 +182,13 @@ class Unused(Record):
 
 
 @dataclass
-class Weights(Record):
-    """Digests after an optimizer step. `roles` are wrapped, loose, buffer or broadcast-buffer."""
+class Weights(ScriptRecord):
+    """Digests after an optimizer step."""
 
     optimizer: int
     step: int
     names: list[str]
-    roles: list[str]
+    roles: list[WeightRole]
     values: list[int]
     gradients: list[int]
     first_values: list[int]
@@ -182,10 +196,12 @@ class Weights(Record):
     bypassed: bool
     # A DDP model has been updated since this optimizer's first step.
     spans_updates: bool
+    # Some of the tensors belong to a model that has run.
+    is_of_a_model: bool = True
 
 
 @dataclass
-class FileUse(Record):
+class FileUse(ScriptRecord):
     """A rank wrote a file anew, or read a checkpoint, after so many collectives of all ranks."""
 
     path: str
@@ -198,7 +214,7 @@ class FileUse(Record):
 
 
 @dataclass
-class DeviceChosen(Record):
+class DeviceChosen(ScriptRecord):
     """A rank called set_device, or first put something on this device."""
 
     index: int
@@ -208,14 +224,14 @@ class DeviceChosen(Record):
 
 
 @dataclass
-class PortInUse(Record):
+class PortInUse(ScriptRecord):
     port: int
     place: Frame | None
 
 
 @dataclass
-class SideRun(Record):
-    """A further, short run of the job. `purpose` is resume or nodes."""
+class SideRun(ScriptRecord):
+    """A further, short run of the job."""
 
-    purpose: str
+    purpose: SidePurpose
     records: list[Record]

@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from .base import Failure, Record, Value
+
+FaultKind = Literal[
+    "crash", "hang", "error", "collate", "memory", "nonfinite", "label", "warning", "swallowed"
+]
+Aspect = Literal["none", "type", "keys", "dtype", "rank", "size"]
+# "absorbs": the batch looks like any other. "passes": no error, but the batch differs.
+Collating = Literal["fails", "absorbs", "passes", "untried"]
 
 
 @dataclass
@@ -31,7 +38,8 @@ class ScanEnded(Record):
     lost_nodes: list[int] = field(default_factory=list)
     label_fields: list[str] = field(default_factory=list)
 
-    OTHER_SHARDS = "they are in other shards"
+    # A code in `cut_short`, which programs compare and reports put into words.
+    OTHER_SHARDS = "other-shards"
 
 
 @dataclass
@@ -58,17 +66,14 @@ class Sample(Value):
 
 @dataclass
 class BadSample(Record):
-    """A later record replaces an earlier one of the same sample and topic.
-
-    `kind` is crash, hang, error, collate, memory, nonfinite, label, warning or swallowed.
-    """
+    """A later record replaces an earlier one of the same sample and topic."""
 
     loader: str
-    kind: str
+    kind: FaultKind
     sample: Sample
     failure: Failure
     repeats: bool | None = None
-    # The earlier sample that sets a crash up.
+    # An earlier sample without which the crash does not happen.
     after: Sample | None = None
     detail: str = ""
 
@@ -87,19 +92,15 @@ def topic_of(kind: str, detail: str) -> str:
 
 @dataclass
 class Oddity(Record):
-    """Samples in which one field is unlike the rest, and what the collate function made of one.
-
-    `aspect` is none, type, keys, dtype, rank or size.
-    `collate` is fails, absorbs, passes or untried.
-    """
+    """Samples in which one field is unlike the rest, and what the collate function made of one."""
 
     loader: str
     path: str
-    aspect: str
+    aspect: Aspect
     usual: str
     found: str
     count: int
     total: int
     samples: list[Sample]
-    collate: str
+    collate: Collating
     failure: Failure | None = None

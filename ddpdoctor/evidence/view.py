@@ -10,7 +10,7 @@ from typing import TypeVar
 from .base import Record
 from .job import Crash, Finished, JobEnded, Launched, Machine
 from .loaders import BatchLoaded, Loader, Trial, TrialEnded
-from .rehearsal import Epoch, SideRun, Stepped
+from .rehearsal import Epoch, SidePurpose, SideRun, Stepped
 from .scan import BadSample, ScanEnded
 
 R = TypeVar("R", bound=Record)
@@ -51,8 +51,8 @@ class LoaderView:
 
     def is_like_job(self, trial: Trial) -> bool:
         """The job's own cell; or, where the options left that out, one of the same kind."""
-        if trial.own or any(result.trial.own for result in self.cells):
-            return trial.own
+        if trial.as_configured or any(result.trial.as_configured for result in self.cells):
+            return trial.as_configured
         return (trial.method, trial.workers > 1) == (
             self.facts.method if self.facts.workers else None,
             self.facts.workers > 1,
@@ -109,7 +109,10 @@ class Evidence:
         return loader.facts.is_idle and 2 * self._count_failed(loader, "error") > scanned
 
     def is_not_set_up(self, loader: LoaderView) -> bool:
-        """A sample that loads, or a file that does not open, speaks against that excuse."""
+        """Whether its failures only show that the job has yet to set the dataset up.
+
+        If any sample loads, or fails to open a file, it is set up and its failures are real.
+        """
         if not self.may_need_set_up(loader):
             return False
         scanned = sum(scan.done for scan in self.about(loader, ScanEnded))
@@ -129,12 +132,14 @@ class Evidence:
             result
             for result in loader.results
             if result.trial.purpose in ("matrix", "sampler")
-            if result.failure and not result.failure.ours and result.trial.id not in self.explained
+            if result.failure
+            and not result.failure.attribution
+            and result.trial.id not in self.explained
         ]
 
     @property
     def crashes(self) -> list[Crash]:
-        """If the script failed, the first cause alone; else those of its helpers."""
+        """If the script failed, only the first crash, which is the cause; else its helpers'."""
         crashes = sorted(self.of(Crash), key=lambda crash: crash.time)
         if not any(crash.main for crash in crashes):
             return crashes
@@ -143,13 +148,13 @@ class Evidence:
         return [first]
 
     def open_crashes(self) -> list[Crash]:
-        return [c for c in self.crashes if not c.failure.ours and c.id not in self.explained]
+        return [c for c in self.crashes if not c.failure.attribution and c.id not in self.explained]
 
     @property
     def reached_training(self) -> bool:
         return bool(self.of(Stepped)) or any(f.reason == "step" for f in self.of(Finished))
 
-    def side_run(self, purpose: str) -> list[Record]:
+    def side_run(self, purpose: SidePurpose) -> list[Record]:
         return next((run.records for run in self.of(SideRun) if run.purpose == purpose), [])
 
     @property
@@ -158,10 +163,10 @@ class Evidence:
         return any(launch.nodes > 1 for launch in self.of(Launched))
 
     def trains_on(self, loader: LoaderView) -> bool:
-        """False for validation, and where that is the likelier use."""
+        """Whether the job trains on this loader. False if it validates on it, or probably does."""
         facts = loader.facts
         steps = [finish for finish in self.of(Finished) if finish.reason == "step"]
-        # Where the last loader was spent too, the job trains from a cache that any may have filled.
+        # If the last loader had run out too, the job trains on cached batches from any loader.
         live_steps = [step for step in steps if step.last_loader not in step.spent_loaders]
         fed = {step.last_loader for step in live_steps}
         fed |= {epoch.loader for epoch in self.of(Epoch) if epoch.trained}

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import shlex
 
+from ..evidence.job import NotExamined
 from ..evidence.units import counted, numbered
-from ..finding import Check, Finding, Fix, Omission, Report
+from ..finding import Check, Finding, Fix, Report
 from .causes import Event, LogReader
 
 _NO_GUARD = {"protection": "", "diverted": [], "refused": []}
@@ -66,7 +67,7 @@ def report(reader: LogReader, checks: list[Check], name: str) -> Report:
             name,
             [],
             [],
-            [Omission("the cause", why, True)],
+            [NotExamined("the cause", why, True)],
             run,
             _NO_GUARD,
             "incomplete",

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..evidence.base import Frame, innermost_user_frame
-from ..evidence.stacks import make_frame
 from ..finding import Check
+from ..protocol.stacks import make_frame
 from . import reading
 
 _FRAME = re.compile(r'\s*(?:[|│] +)?File "(.+)", line (\d+),? in (.*)')
@@ -95,7 +95,7 @@ class LogReader:
             if not present and not any(w.frames is not None for w in self._writers.values()):
                 self.lines += block.count("\n")
                 continue
-            for line in re.split(r"(?<=\n)|(?<=\r)(?!\n)", block):
+            for line in filter(None, re.split(r"(?<=\n)|(?<=\r)(?!\n)", block)):
                 if self._writers or any(text in line for text in present):
                     self._take(*reading.split(line))
                 self.lines += line.endswith("\n")

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import gzip
 import io
+import itertools
 import re
 from collections.abc import Iterator
 
+from ..decoding import encoding_of
+
 _BLOCK = 1 << 20
 _LONGEST_LINE = 4000
+_LINE, _STRAY_BYTE = re.compile(r"[^\r\n]+"), re.compile(r"[\udc80-\udcff]")
 _COLOUR = re.compile(r"\x1b(\[[0-9;?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
 _TIME = re.compile(r"\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,\d]*(Z|[+-]\d\d:?\d\d)?\]? ")
 # srun -l, pdsh, Docker Compose, Ray, mpirun, torchrun's --tee and torch's own.
@@ -19,39 +24,33 @@ _SOURCE = re.compile(
 )
 
 
-def _wide_encoding(start: bytes) -> str | None:
-    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "utf-16"
-    even, odd = start[0:2000:2].count(0), start[1:2000:2].count(0)
-    is_wide = max(even, odd) > len(start[:2000]) // 8 and min(even, odd) < max(even, odd) / 4
-    return ("utf-16-be" if even > odd else "utf-16-le") if is_wide else None
-
-
-def _decoded(data: bytes) -> str:
-    """One log may mix UTF-8 with a Chinese code page, line by line."""
-    try:
-        return data.decode().replace("\xa0", " ")  # as a log comes out of a web page or a chat
-    except UnicodeDecodeError:
-        if data.count(b"\n") > 1:
-            return "".join(map(_decoded, data.splitlines(keepends=True)))
-    try:
-        return data.decode("gb18030")
-    except UnicodeDecodeError:
-        return data.decode(errors="surrogateescape")
-
-
 def blocks(stream: io.BufferedReader) -> Iterator[str]:
     """Each ends with a whole line. A carriage return ends one too, as progress bars have it."""
     source = gzip.GzipFile(fileobj=stream) if stream.peek(2)[:2] == b"\x1f\x8b" else stream
-    data, rest = source.read(_BLOCK).removeprefix(codecs.BOM_UTF8), b""
-    wide = _wide_encoding(data)
-    decoder = codecs.getincrementaldecoder(wide)("replace") if wide else None
-    while data:
-        data = rest + (decoder.decode(data).encode() if decoder else data)
-        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
-        yield _decoded(data[:end])
-        rest, data = data[end:][-_LONGEST_LINE:], source.read(_BLOCK)
-    yield _decoded(rest + b"\n" if rest else rest)
+    start, rest = source.read(_BLOCK), ""
+    encoding = encoding_of(start)
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
+    pieces = itertools.chain([start], iter(lambda: source.read(_BLOCK), b""))
+    for piece in codecs.iterdecode(pieces, encoding, errors):
+        text = rest + piece
+        end = max(text.rfind("\n"), text.rfind("\r", 0, -1)) + 1
+        yield _readable(text[:end])
+        rest = text[end:][-_LONGEST_LINE:]
+    yield _readable(rest + "\n" if rest else rest)
+
+
+def _readable(text: str) -> str:
+    if not text.isascii() and _STRAY_BYTE.search(text):
+        text = _LINE.sub(lambda line: _as_chinese(line[0]), text)
+    return text.replace("\xa0", " ")  # as a log comes out of a web page or a chat
+
+
+def _as_chinese(line: str) -> str:
+    """Programs that write GB18030 share a log with those that write UTF-8, so it goes by line."""
+    with contextlib.suppress(UnicodeDecodeError):
+        if _STRAY_BYTE.search(line):
+            return line.encode(errors="surrogateescape").decode("gb18030")
+    return line
 
 
 def split(line: str) -> tuple[str, int | None, str]:

@@ -2,54 +2,82 @@
 
 from __future__ import annotations
 
-import signal
+import os
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from ..evidence.plan import NUDGE_SIGNAL
-from . import (
-    distributed,
-    ending,
-    frames,
-    mainrun,
-    model_splits,
-    paddle_job,
-    processes,
-    state,
-    teardown,
+from ..evidence.base import decode
+from ..protocol.log import Writer
+from ..protocol.plan import FOLDER_VARIABLE, Command, Plan, RunFolder
+from . import integrations
+from .core import stack_dumps
+from .core.integration import Feature
+from .core.process import process
+from .devices import watching
+from .guard import commands, denials, files, imports, native, network
+from .launch import rendezvous
+from .lifecycle import children, crashes, main_script, seeding, shutdown, stopping
+from .loaders import capture, matrix, module_state, watch
+from .scan import session
+from .shortening import artifacts, feed, loops, producers, rewriter, skipped_files
+from .training import checkpoints
+
+
+class Row(NamedTuple):
+    feature: Feature
+    is_wanted: Callable[[Plan], bool]
+    installs: Sequence[Callable[[], None]] = ()
+
+
+def _always(plan: Plan) -> bool:
+    return True
+
+
+def _only(*commands: Command) -> Callable[[Plan], bool]:
+    return lambda plan: plan.command in commands
+
+
+def _install_matrix() -> None:
+    capture.EXAMINERS.add(matrix.begin)
+
+
+# Each feature is followed by the integrations' patches for it. Where two patches wrap the same
+# function, the later one is further out: it sees the call first, and as the job made it.
+FEATURES = (
+    Row("shutdown", _always, [shutdown.install]),
+    Row(
+        "guard",
+        _always,
+        [part.install for part in (files, denials, native, imports, commands, network)],
+    ),
+    Row("script", _always, [part.install for part in (main_script, children, stopping, crashes)]),
+    Row("launch", _always, [rendezvous.install]),
+    Row("devices", _always, [watching.install]),
+    Row("loaders", _always, [capture.install, watch.install, module_state.install]),
+    Row("matrix", _only("check", "rehearse"), [_install_matrix]),
+    Row("first-step", _only("check", "scan-dataset")),
+    Row("seeding", lambda plan: plan.is_seeded, [seeding.install]),
+    Row("scan", _only("scan-dataset"), [session.install]),
+    Row("training", _only("rehearse"), [checkpoints.install]),
+    Row(
+        "shortening",
+        _only("rehearse"),
+        [part.install for part in (rewriter, loops, feed, artifacts, producers, skipped_files)],
+    ),
 )
-from .devices import choice
-from .guard import commands, files, imports, native, network
-from .loaders import capture
 
 
 def start() -> None:
-    frames.arm_stack_dumps()
-    signal.signal(NUDGE_SIGNAL, ending.on_nudge)
-    for part in (
-        teardown,
-        files,
-        native,
-        imports,
-        commands,
-        network,
-        mainrun,
-        processes,
-        distributed,
-        model_splits,
-        choice,
-        paddle_job,
-        capture,
-        ending,
-    ):
-        part.install()
-    if state.plan.is_seeded:
-        from . import patched
-
-        patched.install()
-    if state.plan.command == "rehearse":
-        from .rehearsal import setup
-
-        setup.install()
-    elif state.plan.command == "scan-dataset":
-        from .scan import handlers
-
-        handlers.install()
+    folder = RunFolder(os.environ[FOLDER_VARIABLE])
+    with open(folder.plan, "rb") as file:
+        process.join_run(decode(file.read()), folder, Writer(folder.evidence).write)
+    stack_dumps.arm()
+    libraries = integrations.load()
+    for library in libraries:
+        library.register()
+    for row in FEATURES:
+        if row.is_wanted(process.plan):
+            for install in row.installs:
+                install()
+            for library in libraries:
+                library.install(row.feature)

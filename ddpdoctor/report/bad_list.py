@@ -5,8 +5,10 @@ from __future__ import annotations
 from ..finding import Fix, Report
 
 HEADER = "index\tloader\tcheck\tseverity\tfiles"
+# Begins the part of a fix that merging replaces. Saved reports hold it, so it must not change.
+TO_GO_ON = "To go on without"
 LEAVING_OUT = Fix(
-    "To go on without, scan with --bad-list bad.tsv and leave them out:",
+    f"{TO_GO_ON}, scan with --bad-list bad.tsv and leave them out:",
     'rows = csv.DictReader(open("bad.tsv"), delimiter="\\t")\n'
     'bad = {int(row["index"]) for row in rows}  # of this row["loader"]\n'
     "keep = [i for i in range(len(dataset)) if i not in bad]\n"

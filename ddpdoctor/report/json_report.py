@@ -24,7 +24,15 @@ def render(report: Report) -> bytes:
         "interrupted": report.interrupted,
         "findings": [_finding(finding) for finding in report.findings],
         "loaders": [_loader(loader) for loader in report.loaders],
-        "not_examined": [asdict(omission) for omission in report.not_examined],
+        "not_examined": [
+            {
+                "what": gap.what,
+                "why": gap.why,
+                "blocking": gap.blocking,
+                "in_other_shards": gap.in_other_shards,
+            }
+            for gap in report.not_examined
+        ],
         "run": dict(report.run),
         "guard": report.guard,
         "shard": report.shard,

@@ -1,53 +1,94 @@
-"""Small SVG plots for the HTML report."""
+"""The geometry of the HTML report's plots. A plot that would show nothing is left out."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from html import escape
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from .text import harmless
+from ..evidence.units import counted, size_text
+from ..finding import Cell
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _TOP = 400, 170, 70, 24, 12
 _BAR, _LABELS = 22, 160
 
 
-def _label(x: float, y: float, text: str, anchor: str = "start") -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{escape(harmless(text))}</text>'
+class Label(NamedTuple):
+    x: float
+    y: int
+    text: str
+    anchor: str = "end"
 
 
-def _figure(title: str, height: int, shapes: list[str]) -> str:
-    caption = escape(harmless(title))
-    image = f'<svg role="img" aria-label="{caption}" viewBox="0 0 {_WIDTH} {height}">'
-    return f"<figure><figcaption>{caption}</figcaption>{image}{''.join(shapes)}</svg></figure>"
+class Bar(NamedTuple):
+    x: int
+    y: int
+    width: float
+    height: int
 
 
-def bars(title: str, values: list[tuple[str, float]]) -> str:
-    most = max((value for _, value in values), default=0)
-    shapes = []
-    for row, (name, value) in enumerate(values if most else []):
-        y, length = row * _BAR, value / most * (_WIDTH - _LABELS - 70)
-        shapes += [
-            _label(_LABELS - 8, y + 15, name, "end"),
-            f'<rect x="{_LABELS}" y="{y + 3}" width="{length:.1f}" height="{_BAR - 6}"/>',
-            _label(
-                _LABELS + length + 6, y + 15, f"{value:,.0f}" if value >= 10 else f"{value:.1f}"
-            ),
-        ]
-    return _figure(title, len(values) * _BAR, shapes) if shapes else ""
+@dataclass
+class Plot:
+    title: str
+    height: int
+    width: int = _WIDTH
+    labels: list[Label] = field(default_factory=list)
+    bars: list[Bar] = field(default_factory=list)
+    # As SVG takes them: the commands of a path, and the points of a polyline.
+    axes: str = ""
+    line: str = ""
 
 
-def over_time(title: str, points: list[tuple[float, float]], unit: Callable[[float], str]) -> str:
+def throughput(rows: list[tuple[str, list[Cell | None]]]) -> Iterator[Plot]:
+    rates = [
+        (
+            f"{method}, " * bool(cell.num_workers) + counted(cell.num_workers, "worker"),
+            cell.samples_per_second,
+        )
+        for method, cells in rows
+        for cell in cells
+        if cell and cell.samples_per_second
+    ]
+    if not rates:
+        return
+    plot, most = Plot("Samples a second", len(rates) * _BAR), max(rate for _, rate in rates)
+    for row, (name, rate) in enumerate(rates):
+        y, length = row * _BAR, rate / most * (_WIDTH - _LABELS - 70)
+        figure = f"{rate:,.0f}" if rate >= 10 else f"{rate:.1f}"
+        plot.bars.append(Bar(_LABELS, y + 3, length, _BAR - 6))
+        plot.labels.append(Label(_LABELS - 8, y + 15, name))
+        plot.labels.append(Label(_LABELS + length + 6, y + 15, figure, "start"))
+    yield plot
+
+
+def usage(points: list[dict[str, Any]]) -> Iterator[Plot]:
+    rates = [
+        (b["seconds"], max(0, b["scanned"] - a["scanned"]) / max(b["seconds"] - a["seconds"], 1e-3))
+        for a, b in itertools.pairwise(points)
+    ]
+    memory = [(point["seconds"], point["memory"]) for point in points]
+    yield from _over_time("Memory of the job", memory, size_text)
+    yield from _over_time("Samples scanned a second", rates, lambda rate: f"{rate:,.0f}")
+
+
+def _over_time(
+    title: str, points: list[tuple[float, float]], unit: Callable[[float], str]
+) -> Iterator[Plot]:
     if len(points) < 2 or not any(value for _, value in points):
-        return ""
+        return
     last, most, base = points[-1][0] or 1, max(value for _, value in points), _HEIGHT - _BOTTOM
     across, up = (_WIDTH - _LEFT - 8) / last, (base - _TOP) / most
-    path = " ".join(
-        f"{_LEFT + time * across:.1f},{base - value * up:.1f}" for time, value in points
+    yield Plot(
+        title,
+        _HEIGHT,
+        labels=[
+            Label(_LEFT - 6, _TOP + 4, unit(most)),
+            Label(_LEFT - 6, base, "0"),
+            Label(_WIDTH - 8, _HEIGHT - 6, f"{last:,.0f} s"),
+        ],
+        axes=f"M{_LEFT} {_TOP}V{base}H{_WIDTH - 8}",
+        line=" ".join(
+            f"{_LEFT + time * across:.1f},{base - value * up:.1f}" for time, value in points
+        ),
     )
-    shapes = [
-        f'<path d="M{_LEFT} {_TOP}V{base}H{_WIDTH - 8}"/><polyline points="{path}"/>',
-        _label(_LEFT - 6, _TOP + 4, unit(most), "end"),
-        _label(_LEFT - 6, base, "0", "end"),
-        _label(_WIDTH - 8, _HEIGHT - 6, f"{last:,.0f} s", "end"),
-    ]
-    return _figure(title, _HEIGHT, shapes)

@@ -47,7 +47,7 @@ class UsageMeter:
         self._started = self._due = time.monotonic()
 
     def take(self, processes: Callable[[], Iterable[psutil.Process]]) -> Usage | None:
-        """Ever less often, so that a long run has few more points than a short one."""
+        """A reading if one is due. They get rarer, so that a long run does not have too many."""
         now = time.monotonic()
         if now < self._due:
             return None

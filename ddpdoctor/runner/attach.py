@@ -13,11 +13,11 @@ from typing import Any
 import psutil
 
 from ..errors import WrongUse
-from ..evidence.attached import Sampled
+from ..evidence.attached import Role, Sampled
 from ..evidence.base import Frame
 from ..evidence.job import JobEnded
-from ..evidence.stacks import make_frame
 from ..evidence.view import Evidence
+from ..protocol.stacks import make_frame
 from . import machine, stacks
 
 _SAMPLES = 4
@@ -152,7 +152,7 @@ class _Watched:
         record.role, record.number = self._role(record.stack)
         return record
 
-    def _role(self, stack: list[Frame]) -> tuple[str, int | None]:
+    def _role(self, stack: list[Frame]) -> tuple[Role, int | None]:
         functions = [frame.function for frame in stack]
         if "_worker_loop" in functions:
             return "worker", self._local("_worker_loop", "worker_id")

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from ..evidence import rehearsal
-from ..evidence.base import Record
-from ..evidence.job import Crash, DiedInShutdown, Finished, Gap, JobEnded
-from ..evidence.plan import Plan, RunFolder
+from ..evidence.base import Record, ScriptRecord
+from ..evidence.job import Crash, JobEnded
+from ..protocol.plan import Plan, RunFolder
 from . import workspace
 from .job import Job
 from .supervisor import Supervisor
@@ -32,12 +31,6 @@ class Observer(Protocol):
     def on_retry(self, why: str) -> None: ...
 
 
-def is_about_script(record: Record) -> bool:
-    """Another attempt replaces it; what concerns loaders still counts then."""
-    is_rehearsed = type(record).__module__ == rehearsal.__name__
-    return is_rehearsed or isinstance(record, (Crash, DiedInShutdown, Finished, Gap, JobEnded))
-
-
 @dataclass
 class Attempt:
     records: list[Record]
@@ -48,8 +41,8 @@ class Attempt:
         return [record for record in self.records if isinstance(record, kind)]
 
     def without_examinations(self) -> Attempt:
-        """For when those have been kept already."""
-        return Attempt(list(filter(is_about_script, self.records)), self.end, self.seconds)
+        """Only what concerns the script, for when the loaders' records have been kept already."""
+        return Attempt([*self.of(ScriptRecord)], self.end, self.seconds)
 
     @property
     def crash(self) -> Crash | None:
@@ -72,7 +65,7 @@ def run(
     with workspace.create(plan, target) as (folder, environment):
         if inheriting is not None:
             workspace.inherit(folder, inheriting)
-        writable = plan.writable if plan.landlock else None
+        writable = [*plan.writable, *plan.caches] if plan.landlock else None
         job = Job(target.command(ranks), environment, folder.root, writable, observer.on_output)
         try:
             supervisor = Supervisor(job, plan, folder, observer.on_record)

@@ -11,9 +11,9 @@ from pathlib import Path
 from ..errors import WrongUse
 from ..evidence.base import Record
 from ..evidence.job import JobEnded
-from ..evidence.log import Reader
 from ..evidence.survey import Surveyed, Tools
 from ..evidence.view import Evidence
+from ..protocol.log import Reader
 from . import machine, stacks
 
 _PACKAGE = Path(__file__).parents[1]
@@ -23,7 +23,7 @@ import importlib, importlib.util as u, sys
 sys.path.remove("") if "" in sys.path else None
 spec = u.spec_from_file_location("ddpdoctor", sys.argv.pop())
 sys.modules["ddpdoctor"] = u.module_from_spec(spec)
-importlib.import_module("ddpdoctor.probe.survey").main()
+importlib.import_module("ddpdoctor.probe.entry.survey").main()
 """
 _IMPORT_SECONDS = 180
 

@@ -6,15 +6,15 @@ import time
 from dataclasses import replace
 
 from ..errors import WrongUse
-from ..evidence.base import Record
-from ..evidence.job import Finished, Gap, Launched, Machine
+from ..evidence.base import Attribution, Record, ScriptRecord
+from ..evidence.job import Finished, Launched, Machine, NotExamined
 from ..evidence.loaders import Loader, LoaderBuilt, LoaderTaken, TrialEnded
-from ..evidence.plan import Plan, RunFolder
 from ..evidence.scan import BadSample, ScanEnded
 from ..evidence.view import Evidence
 from ..paths import place_text
-from . import attempt, excuses
-from .attempt import Attempt, Observer, is_about_script
+from ..protocol.plan import Plan, RunFolder
+from . import attempt, attribution
+from .attempt import Attempt, Observer
 from .target import Target
 
 _MAX_ATTEMPTS = 12
@@ -55,7 +55,7 @@ class Examination:
         result = attempt.run(
             self._target, plan, self._ranks, self._observer, None, self._afterwards
         )
-        excuses.excuse_crash(result, plan)
+        attribution.attribute_crash(result, plan)
         return result
 
     def _can_retry(self, last: Attempt) -> bool:
@@ -63,7 +63,7 @@ class Examination:
         return not is_cut_off and self._plan.attempt < _MAX_ATTEMPTS
 
     def _needs_launcher(self, last: Attempt) -> bool:
-        wanted = last.crash is not None and last.crash.wanted_launcher and last.crash.main
+        wanted = last.crash is not None and "world-size" in last.crash.suspects and last.crash.main
         wanted = wanted and not last.of(Launched)  # it starts its ranks itself
         return (
             wanted and not self._ranks and self._target.can_add_launcher and self._can_retry(last)
@@ -71,7 +71,7 @@ class Examination:
 
     def _keep(self, earlier: Attempt) -> None:
         """The next attempt skips what this one settled."""
-        self._kept += [r for r in earlier.records if not is_about_script(r)]
+        self._kept += [r for r in earlier.records if not isinstance(r, ScriptRecord)]
         settled = self._plan.settled
         settled.update({result.trial.id: result.outcome for result in earlier.of(TrialEnded)})
         settled.update({f"scan-{scan.loader}": "ok" for scan in earlier.of(ScanEnded)})
@@ -107,12 +107,12 @@ class Examination:
     def _confirm(self, last: Attempt) -> Attempt:
         """What failed after we fed or shortened a loop must fail with the real loader too."""
         crash = last.crash
-        doubtful_crash = crash is not None and crash.after_replay and not crash.failure.ours
+        doubtful_crash = crash is not None and crash.may_come_from("replay")
         results = [r for r in [*self._kept, *last.records] if isinstance(r, TrialEnded)]
         doubtful = [r for r in results if r.after_cut and r.failure and not r.culprits]
         if not doubtful_crash and not doubtful:
             return last
-        is_broken = any(r.trial.own and r.failure and r not in doubtful for r in results)
+        is_broken = any(r.trial.as_configured and r.failure and r not in doubtful for r in results)
         if self._can_retry(last) and not is_broken and not last.of(BadSample):
             kept, settled = list(self._kept), dict(self._plan.settled)
             self._keep(last)
@@ -127,21 +127,25 @@ class Examination:
                 return again
             self._kept, self._plan.settled = kept, settled
         if crash is not None and doubtful_crash:
-            crash.failure.ours = (
+            crash.failure.attribution = Attribution(
+                "replay",
+                "guessed",
                 f"it raised {crash.failure.headline} after ddpdoctor had shortened its loops, "
-                "and that could not be confirmed with the real loaders"
+                "and that could not be confirmed with the real loaders",
             )
         return last
 
     def _without_stand_in(self, last: Attempt) -> Attempt:
         """A crash that has to do with devices is the user's only if it needs no stand-in."""
         crash = last.crash
-        if crash is None or not excuses.may_come_from_stand_in(last):
+        if crash is None or not attribution.may_come_from_stand_in(last):
             return last
         failure = crash.failure
-        failure.ours = failure.ours or (
-            f"it raised {failure.headline[:200]} on the stand-in accelerator, and might not on a "
-            "real one"
+        failure.attribution = failure.attribution or Attribution(
+            "stand-in",
+            "guessed",
+            f"it raised {failure.short_headline} on the stand-in accelerator, and might not on a "
+            "real one",
         )
         if not self._can_retry(last):
             return last
@@ -150,7 +154,9 @@ class Examination:
         again = self._confirm(self._complete(self._attempt("trying again without the stand-in")))
         if again.crash is None:
             where = f" from {place_text(failure.place)} on" if failure.place else ""
-            self._kept.append(Gap(f"the script's use of devices{where}", failure.ours))
+            self._kept.append(
+                NotExamined(f"the script's use of devices{where}", failure.attribution.text)
+            )
             return again
         other = again.crash.failure
         if (other.headline, other.place) == (failure.headline, failure.place):

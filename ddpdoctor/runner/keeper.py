@@ -21,7 +21,7 @@ from typing import Any
 
 import psutil
 
-from ..evidence.leftovers import remove_shared_memory
+from ..protocol.leftovers import remove_shared_memory
 from . import landlock
 
 _SET_CHILD_SUBREAPER = 36

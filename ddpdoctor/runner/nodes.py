@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ..evidence.plan import Launch
+from ..protocol.plan import Launch
 
 
 def launch_of_this_process() -> Launch | None:

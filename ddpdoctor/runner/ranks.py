@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 
 from ..evidence.base import Frame, Record
-from ..evidence.job import Finished, Gap, Rendezvous
-from ..evidence.ledger import Ledger
-from ..evidence.plan import Plan, RunFolder
+from ..evidence.collective_matcher import CollectiveMatcher
+from ..evidence.job import Finished, NotExamined, Rendezvous
 from ..evidence.rehearsal import Deadlock
-from ..evidence.stacks import ask_for_stack
+from ..protocol.plan import Plan, RunFolder
+from ..protocol.stacks import ask_for_stack
 
 _IDLE_SECONDS = 4.0
 # Where a rank blocks on its peers: a collective, DDP, or the end of a backward pass.
@@ -19,12 +19,12 @@ _WAITING_FILES = ("/torch/distributed/", "/torch/nn/parallel/distributed.py", "/
 class RankWatch:
     def __init__(self, plan: Plan, folder: RunFolder) -> None:
         self._plan, self._folder = plan, folder
-        self._ledger = Ledger()
+        self._matcher = CollectiveMatcher()
         self._running: dict[int, int] = {}
         self._looked_at = 0.0
 
     def note(self, record: Record) -> None:
-        self._ledger.add(record)
+        self._matcher.add(record)
         if isinstance(record, Rendezvous) and record.joined and self._plan.command == "rehearse":
             self._running[record.pid] = record.rank
         elif isinstance(record, Finished):
@@ -32,10 +32,12 @@ class RankWatch:
 
     def conclusion(self, idle: float) -> list[Record] | None:
         """What to record, if there is no point in going on."""
-        divergence = self._ledger.divergence
+        divergence = self._matcher.divergence
         if divergence is not None:
             why = "ddpdoctor shortened a loop on some ranks only, and they fell out of step"
-            return [Gap("the rest of the script", why, blocking=True)] * divergence.is_ours
+            return [
+                NotExamined("the rest of the script", why, blocking=True)
+            ] * divergence.comes_from_shortening
         if idle < _IDLE_SECONDS or time.monotonic() < self._looked_at + _IDLE_SECONDS:
             return None
         self._looked_at = time.monotonic()

@@ -5,17 +5,17 @@ from __future__ import annotations
 import time
 from dataclasses import replace
 
-from ..evidence.base import Record
+from ..evidence.base import Attribution, Record
+from ..evidence.collective_matcher import CollectiveMatcher
 from ..evidence.job import Launched, Rendezvous
-from ..evidence.ledger import Ledger
-from ..evidence.plan import Plan, RunFolder
-from ..evidence.rehearsal import DeviceChosen, FileUse, SideRun, WantsLauncher
-from . import attempt, excuses
+from ..evidence.rehearsal import DeviceChosen, FileUse, SidePurpose, SideRun, WantsLauncher
+from ..protocol.plan import Plan, RunFolder
+from . import attempt, attribution
 from .attempt import Attempt, Observer
 from .examination import DEFAULT_RANKS, Examination
 from .target import Target
 
-# Steps and epochs with which a crash that may be our doing is tried again, and the time for each.
+# If a crash may come from shortening, the job is run again with these steps and epochs.
 _MORE_TURNS = ((150, 4), (1500, 12))
 _RETRY_SECONDS = 45.0
 
@@ -50,7 +50,7 @@ class Rehearsal(Examination):
     def _with_more_turns(self, last: Attempt) -> Attempt:
         for steps, epochs in _MORE_TURNS:
             crash = last.crash
-            if crash is None or not crash.doubtful or crash.failure.ours:
+            if crash is None or not crash.may_come_from("shortening"):
                 break
             deadline = time.monotonic() + last.seconds + _RETRY_SECONDS
             self._keep(last)
@@ -62,34 +62,39 @@ class Rehearsal(Examination):
                 patient=True,
                 deadline=min(deadline, self._plan.deadline or deadline),
             )
-            excuse = (
-                f"it raised {crash.failure.headline[:200]} after ddpdoctor had shortened its "
+            why = (
+                f"it raised {crash.failure.short_headline} after ddpdoctor had shortened its "
                 "loops, and may well not in full; raise --steps and --epochs to see"
             )
             if again.end.how in ("timeout", "memory"):
-                crash.failure.ours = excuse
+                crash.failure.attribution = Attribution("shortening", "guessed", why)
                 return last.without_examinations()
             # An error that changes with the number of turns comes from that number.
             other = again.crash
-            if other and other.doubtful and other.failure.message != crash.failure.message:
-                other.failure.ours = excuse if (steps, epochs) == _MORE_TURNS[-1] else ""
+            is_suspect = other is not None and "shortening" in other.suspects
+            if other and is_suspect and other.failure.message != crash.failure.message:
+                is_last_try = (steps, epochs) == _MORE_TURNS[-1]
+                found = Attribution("shortening", "rerun", why)
+                other.failure.attribution = found if is_last_try else None
             last = again
         return last
 
     def _afterwards(self, result: Attempt, folder: RunFolder) -> None:
         is_whole = result.end.how in ("exited", "done") and not result.crash
         saved = any(use.is_write and use.is_checkpoint for use in result.of(FileUse))
-        if is_whole and saved and Ledger(result.records).divergence is None:
+        if is_whole and saved and CollectiveMatcher(result.records).divergence is None:
             why = "running it again on the checkpoint that it wrote"
             result.records.append(self._side_run("resume", why, folder))
 
-    def _side_run(self, purpose: str, why: str, inheriting: RunFolder | None = None) -> Record:
+    def _side_run(
+        self, purpose: SidePurpose, why: str, inheriting: RunFolder | None = None
+    ) -> Record:
         self._observer.on_retry(why)
         plan, target = replace(self._plan, side_run=purpose), self._target
         if purpose == "resume":
             target = replace(target, arguments=[*target.arguments, *self._resume_arguments])
         result = attempt.run(target, plan, self._ranks, self._observer, inheriting)
-        excuses.excuse_crash(result, plan)
+        attribution.attribute_crash(result, plan)
         if purpose == "resume" and self._resume_arguments:
             self._reject_wrong_use(result)
         return SideRun(purpose, result.records)

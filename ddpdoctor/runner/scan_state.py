@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import WrongUse
-from ..evidence.plan import Plan
 from ..evidence.scan import ScanSnapshot
 from ..paths import write_atomically
+from ..protocol.plan import Plan
 from .target import Target
 
 FORMAT = 1

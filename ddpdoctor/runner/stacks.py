@@ -12,8 +12,8 @@ import sysconfig
 from typing import Any
 
 from ..evidence.base import Frame
-from ..evidence.plan import RunFolder
-from ..evidence.stacks import ask_for_stack
+from ..protocol.plan import RunFolder
+from ..protocol.stacks import ask_for_stack
 
 _SECONDS = 15
 

@@ -17,10 +17,11 @@ from ..evidence.job import (
     Crash,
     Died,
     DiedInShutdown,
+    Ending,
     Finished,
-    Gap,
     JobEnded,
     Launched,
+    NotExamined,
     Participant,
     Rendezvous,
     ScriptStarted,
@@ -28,12 +29,12 @@ from ..evidence.job import (
     Usage,
 )
 from ..evidence.loaders import Loader, TrialEnded, TrialStarted, WorkerStarted
-from ..evidence.log import Reader, Writer
-from ..evidence.plan import NUDGE_SIGNAL, Plan, RunFolder
 from ..evidence.rehearsal import WantsLauncher
 from ..evidence.scan import ScanEnded, ScanProgress, ScanSnapshot
-from ..evidence.stacks import ask_for_stack, death, read_dump
 from ..paths import place_text
+from ..protocol.log import Reader, Writer
+from ..protocol.plan import NUDGE_SIGNAL, Plan, RunFolder
+from ..protocol.stacks import ask_for_stack, death, read_dump
 from . import machine, scan_state
 from .activity import Activity, UsageMeter
 from .job import Job
@@ -43,7 +44,8 @@ from .watchdog import Watchdog
 _POLL = 0.05
 _NUDGE_SECONDS = 1.0
 _QUIET_BEFORE_NUDGE = 2.0
-# How long the others may sit idle once one process has finished, and then ignore our asking.
+# Once one process has finished: how long the others may idle before we ask them to finish too, and
+# how long we then wait for their answer.
 _IDLE_BEFORE_ASKING = 3.0
 _ANSWER_SECONDS = 3.0
 _IDLE_SCRIPT_SECONDS = 90.0
@@ -79,7 +81,7 @@ class Supervisor:
             self._job.wait_for_news(_POLL)
             self._take_news()
             self._keep_track()
-            how = "interrupted" if is_interrupted() else self._verdict()
+            how: Ending | None = "interrupted" if is_interrupted() else self._verdict()
             if how:
                 break
         if how == "exited":
@@ -113,7 +115,7 @@ class Supervisor:
             self._note(record)
             self._on_record(record)
             if isinstance(record, ScanProgress) and isinstance(self.records[-1], ScanProgress):
-                self.records.pop()  # hours of them would add up
+                self.records.pop()  # keep only the latest, as a long scan sends very many
             self.records.append(record)
 
     def _note(self, record: Record) -> None:
@@ -159,13 +161,15 @@ class Supervisor:
             scan_state.update(self._plan.state_path, snapshot)
         except OSError as error:
             self._emit(
-                Gap("saving the scan's progress", f"{self._plan.state_path}: {error.strerror}")
+                NotExamined(
+                    "saving the scan's progress", f"{self._plan.state_path}: {error.strerror}"
+                )
             )
 
     def _processes(self) -> Iterator[psutil.Process]:
         yield from self._job.processes()
 
-    def _verdict(self) -> str:
+    def _verdict(self) -> Ending | None:
         """How the attempt ends, or nothing while it goes on."""
         now = time.monotonic()
         self._activity.sample(self._processes())
@@ -183,10 +187,10 @@ class Supervisor:
         if self._lost_a_trial or self._has_stuck_trial():
             return "stalled"
         if self._watchdogs or any(map(_is_alive, self._scanning)):
-            return ""
+            return None
         return self._verdict_on_script(now)
 
-    def _verdict_on_script(self, now: float) -> str:
+    def _verdict_on_script(self, now: float) -> Ending | None:
         waiting = [pid for pid in self._participants if pid not in self._finished]
         idle = min(self._activity.idle_seconds(), now - self._heard_at)
         if not self._has_crashed and (conclusion := self._ranks.conclusion(idle)) is not None:
@@ -217,7 +221,7 @@ class Supervisor:
             for pid in waiting:
                 with contextlib.suppress(OSError):
                     os.kill(pid, NUDGE_SIGNAL)
-        return ""
+        return None
 
     def _is_launcher(self, pid: int) -> bool:
         return any(isinstance(r, Launched) and r.pid == pid for r in self.records)
@@ -235,11 +239,11 @@ class Supervisor:
                 return True
         return False
 
-    def _give_up(self, how: str, why: str) -> str:
-        """Say where the script was."""
+    def _give_up(self, how: Ending, why: str) -> Ending:
+        """Record why the attempt ends here, and the line that the script was at."""
         place = None if self._scanning else self._place()
         where = f" (it was at {place_text(place)})" if place else ""
-        self._emit(Gap("the rest of the script", why + where, blocking=True))
+        self._emit(NotExamined("the rest of the script", why + where, blocking=True))
         return how
 
     def _place(self) -> Frame | None:
@@ -263,7 +267,9 @@ class Supervisor:
             self._emit(DiedInShutdown(-status))
         elif status - 128 in FATAL_SIGNALS and any(map(self._died_in_shutdown, self._finished)):
             self._emit(DiedInShutdown(status - 128))
-            self._emit(Gap("any commands after the training", "Python crashed as it shut down"))
+            self._emit(
+                NotExamined("any commands after the training", "Python crashed as it shut down")
+            )
         else:
             self._record_death(Died(self._job.pid, status))
 
@@ -271,7 +277,7 @@ class Supervisor:
         return os.path.exists(self._folder.shutdown_flag(pid))
 
     def _died_in_shutdown(self, pid: int) -> bool:
-        """For the child of a shell, which does not say whose status it passes on."""
+        """A shell does not say which child's status it passes on, so look for that child's dump."""
         return self._was_shutting_down(pid) and "Fatal" in read_dump(self._folder.stack(pid))
 
     def _record_death(self, news: Died) -> None:
@@ -284,7 +290,8 @@ class Supervisor:
             self._emit(watchdog.post_mortem(failure), pid, watchdog.start.rank)
         elif not any(isinstance(r, Crash) and r.pid == pid for r in self.records):
             crash = Crash("signal" if news.status < 0 else "exit", failure, news.main)
-            crash.after_replay = any(isinstance(r, Loader) and r.pid == pid for r in self.records)
+            if any(isinstance(r, Loader) and r.pid == pid for r in self.records):
+                crash.suspects = ["replay"]
             self._emit(crash, pid, when=news.time)
 
     def _diverted(self) -> list[str]:
@@ -292,7 +299,8 @@ class Supervisor:
         paths = []
         for line in journal:
             with contextlib.suppress(ValueError):
-                paths.append(json.loads(line)[1])
+                action, path, *_ = json.loads(line)
+                paths += [path] if action != "add" else []
         return list(dict.fromkeys(paths))
 
 

@@ -74,7 +74,7 @@ def parse(
             raise WrongUse(
                 f"{first} is a folder, which takes no arguments, --collate or --batch-size"
             )
-        return Target(python, ["-m", "ddpdoctor.probe.folder", first], first, is_object=True)
+        return Target(python, ["-m", "ddpdoctor.probe.entry.folder", first], first, is_object=True)
     named = _OBJECT.fullmatch(first)
     if named and not Path(first).exists():
         return _object(python, first, named[1], [collate or "", str(batch_size or ""), *rest])
@@ -89,7 +89,7 @@ def _object(python: str, target: str, location: str, rest: list[str]) -> Target:
     if is_file:
         _require_file(location)
     package = "" if is_file else location.partition(".")[0]
-    arguments = ["-m", "ddpdoctor.probe.target", target, *rest]
+    arguments = ["-m", "ddpdoctor.probe.entry.target", target, *rest]
     folder = Path(location).parent if is_file else Path()
     return Target(python, arguments, target, is_object=True, package=package, folder=folder)
 

@@ -8,20 +8,20 @@ from collections.abc import Iterator
 
 import psutil
 
-from ..evidence import pulse
 from ..evidence.base import Failure, Frame, innermost_user_frame
 from ..evidence.loaders import Stalled, TrialEnded, TrialStarted
-from ..evidence.plan import Plan, RunFolder
-from ..evidence.stacks import ask_for_stack
+from ..protocol import heartbeat
+from ..protocol.plan import Plan, RunFolder
+from ..protocol.stacks import ask_for_stack
 from . import stacks
 from .activity import Activity
 
-# A wait at a line where another trial has hung need not be sat out again.
+# At a line where another trial has hung, a wait this long already counts as a hang.
 _KNOWN_HANG_SECONDS = 3.0
 # Importing torch is slow, whatever --sample-timeout says; and a main module may index a dataset.
 _IDLE_START_SECONDS = 20.0
 _BUSY_START_SECONDS = 1200.0
-_BUSY_STAGES = (pulse.INIT, pulse.SAMPLE, pulse.COLLATE, pulse.SAMPLER)
+_BUSY_STAGES = (heartbeat.INIT, heartbeat.SAMPLE, heartbeat.COLLATE, heartbeat.SAMPLER)
 
 
 class Watchdog:
@@ -29,35 +29,35 @@ class Watchdog:
 
     def __init__(self, start: TrialStarted, plan: Plan, folder: RunFolder, known: list[Frame]):
         self.start, self._plan, self._folder, self._known = start, plan, folder, known
-        self._pulses = {start.pid: pulse.Pulse(folder.pulse(start.pid))}
+        self._heartbeats = {start.pid: heartbeat.Heartbeat(folder.heartbeat(start.pid))}
         self._activity = Activity()
         self._compared_at = 0.0
         self.stall: Stalled | None = None
 
     def add_worker(self, pid: int) -> None:
-        self._pulses.setdefault(pid, pulse.Pulse(self._folder.pulse(pid)))
+        self._heartbeats.setdefault(pid, heartbeat.Heartbeat(self._folder.heartbeat(pid)))
 
     def close(self) -> None:
-        for beat in self._pulses.values():
+        for beat in self._heartbeats.values():
             beat.close()
 
     def post_mortem(self, failure: Failure) -> TrialEnded:
         """The result of a trial whose own process has died."""
-        return TrialEnded(self.start.trial, "crash").note_death(
-            failure, self._pulses[self.start.pid]
+        return self._heartbeats[self.start.pid].describe_death(
+            TrialEnded(self.start.trial, "crash"), failure
         )
 
     def _processes(self) -> Iterator[psutil.Process]:
         with contextlib.suppress(psutil.Error):
             main = psutil.Process(self.start.pid)
             yield from main.children(recursive=True)
-            if self._pulses[main.pid].read()[1] != pulse.IDLE:
+            if self._heartbeats[main.pid].read()[1] != heartbeat.IDLE:
                 yield main
 
     def look(self) -> Stalled | None:
-        """A stall, the first time that there is one."""
+        """Returns the trial's stall when it is first noticed, and else None."""
         self._activity.sample(self._processes())
-        beats = {pid: beat.read() for pid, beat in self._pulses.items()}
+        beats = {pid: beat.read() for pid, beat in self._heartbeats.items()}
         last_beat = max(when for when, _, _ in beats.values())
         quiet = time.monotonic() - last_beat
         working = [pid for pid, (_, stage, _) in beats.items() if stage in _BUSY_STAGES]
@@ -67,12 +67,12 @@ class Watchdog:
             return None
         pid = stuck or self._starting_worker() or self.start.pid
         frames, source = stacks.take(pid, self._folder, self._plan.user_package)
-        _, stage, position = beats.get(pid, (0.0, pulse.START, -1))
-        read = self._pulses[pid].files() if pid in self._pulses else []
+        _, stage, position = beats.get(pid, (0.0, heartbeat.START, -1))
+        read = self._heartbeats[pid].files() if pid in self._heartbeats else []
         failure = Failure("", f"no progress for {quiet:.0f} s", frames)
         self._known.extend(filter(None, [failure.place]))
         self.stall = Stalled(
-            self.start.trial.id, pulse.STAGES[stage], failure, position, read, source
+            self.start.trial.id, heartbeat.STAGES[stage], failure, position, read, source
         )
         return self.stall
 
@@ -97,7 +97,7 @@ class Watchdog:
 
     def _starting_worker(self) -> int | None:
         """The youngest process below the loader's, if some worker has not yet reported."""
-        if len(self._pulses) > self.start.trial.workers:
+        if len(self._heartbeats) > self.start.trial.workers:
             return None
-        unheard = [p.pid for p in self._processes() if p.pid not in self._pulses]
+        unheard = [p.pid for p in self._processes() if p.pid not in self._heartbeats]
         return max(unheard, default=None)

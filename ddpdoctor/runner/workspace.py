@@ -14,8 +14,8 @@ from pathlib import Path
 
 from ..errors import WrongUse
 from ..evidence.base import encode
-from ..evidence.commands import GUARDED
-from ..evidence.plan import FOLDER_VARIABLE, Plan, RunFolder
+from ..protocol.commands import GUARDED
+from ..protocol.plan import FOLDER_VARIABLE, Plan, RunFolder
 from . import keeper
 from .target import Target
 
@@ -40,18 +40,20 @@ _TRACKERS_OFF = {
     "CLEARML_OFFLINE_MODE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
-# Download caches: the variable that moves each, and its place under the user's cache folder.
+# Ninja builds there from files that Python rewrites. Were those diverted, it would build old code.
+_BUILD_CACHE = "TORCH_EXTENSIONS_DIR"
+# The variable that moves each cache, and its place under the user's cache folder.
 _CACHES = {
     "HF_HOME": "huggingface",
     "TORCH_HOME": "torch",
-    "TORCH_EXTENSIONS_DIR": "torch_extensions",
+    _BUILD_CACHE: "torch_extensions",
 }
 _CACHE_PARTS = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE")
 
 
 @contextlib.contextmanager
 def create(plan: Plan, target: Target) -> Iterator[tuple[RunFolder, dict[str, str]]]:
-    """Also completes `plan.writable`, which starts as the user's own list."""
+    """Also sets `plan.caches`, and completes `plan.writable`, which starts as the user's list."""
     folder = RunFolder(os.path.realpath(_new_folder()))
     try:
         yield folder, _fill(folder, plan, target)
@@ -69,7 +71,9 @@ def _fill(folder: RunFolder, plan: Plan, target: Target) -> dict[str, str]:
     for path in (folder.layer, folder.tmp, folder.boot, folder.shims, folder.notes):
         os.mkdir(path)
     environment = _environment(folder, plan, target)
-    plan.writable = [*plan.writable, folder.root, *_download_caches(environment, folder, target)]
+    caches = _existing_caches(environment, folder, target)
+    builds = [caches.pop(_BUILD_CACHE)] if _BUILD_CACHE in caches else []
+    plan.writable, plan.caches = [*plan.writable, folder.root, *builds], list(caches.values())
     _link_temp_entries(folder)
     _lay_patches(folder, plan)
     _write_shims(folder, plan.python, environment["PATH"])
@@ -122,19 +126,21 @@ def _environment(folder: RunFolder, plan: Plan, target: Target) -> dict[str, str
     return environment
 
 
-def _download_caches(environment: dict[str, str], folder: RunFolder, target: Target) -> list[str]:
-    """The caches that exist pass through; one that does not is made in scratch instead."""
+def _existing_caches(
+    environment: dict[str, str], folder: RunFolder, target: Target
+) -> dict[str, str]:
+    """By their variables. One that does not exist is made in scratch instead."""
     home = environment.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     places = {name: environment.get(name) or f"{home}/{place}" for name, place in _CACHES.items()}
     places.update({name: environment[name] for name in _CACHE_PARTS if environment.get(name)})
-    passing = []
+    existing = {}
     for name, place in places.items():
         cache = Path(place).resolve()
         if not cache.is_dir():
             environment[name] = os.path.join(folder.tmp, name.lower())
         elif not any(job.resolve().is_relative_to(cache) for job in (Path(), target.folder)):
-            passing.append(str(cache))
-    return passing
+            existing[name] = str(cache)
+    return existing
 
 
 def _link_temp_entries(folder: RunFolder) -> None:

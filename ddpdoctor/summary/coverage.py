@@ -6,13 +6,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..evidence.devices import Accelerator, DeviceInChild, DeviceInThread, HandOff
-from ..evidence.job import Finished, Gap, Refusal, ScriptStarted, Usage
+from ..evidence.job import (
+    Finished,
+    NotExamined,
+    Patched,
+    PatchResult,
+    Refusal,
+    ScriptStarted,
+    Usage,
+)
 from ..evidence.loaders import LoaderBuilt, LoaderTaken, Trial, TrialEnded
 from ..evidence.rehearsal import Collective, LoopEnded, Stepped
 from ..evidence.scan import BadSample, ScanEnded, ScanProgress
 from ..evidence.units import counted
 from ..evidence.view import Evidence, LoaderView
-from ..finding import Cell, LoaderSummary, Omission
+from ..finding import Cell, CellOutcome, LoaderSummary
 from ..paths import place_text, shown
 from . import environment, rehearsal, waiting
 
@@ -52,8 +60,8 @@ def loader_summaries(evidence: Evidence, wrong_data: set[str]) -> list[LoaderSum
     ]
 
 
-def _outcome(result: TrialEnded, wrong_data: set[str]) -> str:
-    if result.failure and result.failure.ours:
+def _outcome(result: TrialEnded, wrong_data: set[str]) -> CellOutcome:
+    if result.failure and result.failure.attribution:
         return "skipped"
     is_silent = result.outcome == "ok" or (
         result.failure and result.failure.type == "StopIteration"
@@ -65,12 +73,11 @@ def _cell(evidence: Evidence, view: LoaderView, trial: Trial, wrong_data: set[st
     same = [
         r for r in view.cells if (r.trial.method, r.trial.workers) == (trial.method, trial.workers)
     ]
-    outcome = min(
-        (_outcome(r, wrong_data) for r in same), key=_WORST_FIRST.index, default="skipped"
-    )
+    outcomes: list[CellOutcome] = ["skipped", *(_outcome(r, wrong_data) for r in same)]
+    outcome = min(outcomes, key=_WORST_FIRST.index)
     batches = same[0].batches if same else 0
     rate = evidence.samples_per_second(trial) if outcome in ("ok", "wrong-data") else 0.0
-    return Cell(trial.method, trial.workers, outcome, trial.own, batches, round(rate, 1))
+    return Cell(trial.method, trial.workers, outcome, trial.as_configured, batches, round(rate, 1))
 
 
 def _scan(evidence: Evidence, view: LoaderView) -> dict[str, Any] | None:
@@ -101,12 +108,12 @@ def _scan(evidence: Evidence, view: LoaderView) -> dict[str, Any] | None:
     }
 
 
-def omissions(evidence: Evidence) -> list[Omission]:
+def omissions(evidence: Evidence) -> list[NotExamined]:
     if evidence.command == "env":
         return []
     if evidence.command == "attach":
         return list(waiting.omissions(evidence))
-    found = [Omission(gap.what, gap.why, gap.blocking) for gap in evidence.of(Gap)]
+    found = [*evidence.of(NotExamined), *_of_patches(evidence)]
     found += _of_script(evidence)
     found += rehearsal.omissions(evidence) if evidence.command == "rehearse" else ()
     for view in evidence.loaders:
@@ -114,7 +121,7 @@ def omissions(evidence: Evidence) -> list[Omission]:
         found += _of_loader(evidence, view)
     taken = {record.key for record in evidence.of(LoaderTaken)}
     found += [
-        Omission(f"loader {built.name}", "the run ended before its turn", blocking=True)
+        NotExamined(f"loader {built.name}", "the run ended before its turn", blocking=True)
         for built in evidence.of(LoaderBuilt)
         if built.key not in taken
     ]
@@ -123,23 +130,39 @@ def omissions(evidence: Evidence) -> list[Omission]:
     return list({(omission.what, omission.why): omission for omission in found}.values())
 
 
-def _of_nothing(evidence: Evidence) -> Iterator[Omission]:
+def _of_patches(evidence: Evidence) -> Iterator[NotExamined]:
+    for batch in evidence.of(Patched):
+        for result in batch.results:
+            if result.outcome != "applied" and result.needed_for:
+                yield NotExamined(result.needed_for, patch_trouble(batch, result), blocking=True)
+
+
+def patch_trouble(batch: Patched, result: PatchResult) -> str:
+    problem = "it is not there" if result.outcome == "missing" else result.error
+    library = f"{batch.library} {batch.version}".strip()
+    tried = f"; ddpdoctor was tried with {batch.tried_versions}" if batch.tried_versions else ""
+    return f"{result.name} could not be patched{' in ' * bool(library)}{library} ({problem}){tried}"
+
+
+def _of_nothing(evidence: Evidence) -> Iterator[NotExamined]:
     if not evidence.of(ScriptStarted):
-        yield Omission("everything", "the command never started a Python script", blocking=True)
+        yield NotExamined("everything", "the command never started a Python script", blocking=True)
     elif evidence.command == "rehearse" and not any(map(evidence.of, (*_EXAMINED, *_REHEARSED))):
         why = "the script neither trained, nor built a loader, nor made a collective"
-        yield Omission("everything", why, blocking=True)
+        yield NotExamined("everything", why, blocking=True)
     elif evidence.command != "rehearse" and not any(map(evidence.of, _EXAMINED)):
         why = "the script built no DataLoader"
         why += " before its first training steps" if evidence.reached_training else ""
-        yield Omission("data loading", f"{why}; to name a dataset, use file.py:name", blocking=True)
+        yield NotExamined(
+            "data loading", f"{why}; to name a dataset, use file.py:name", blocking=True
+        )
 
 
-def _of_script(evidence: Evidence) -> Iterator[Omission]:
+def _of_script(evidence: Evidence) -> Iterator[NotExamined]:
     if evidence.end.how == "interrupted":
-        yield Omission("the rest of the run", "it was interrupted", blocking=True)
+        yield NotExamined("the rest of the run", "it was interrupted", blocking=True)
     if evidence.end.how == "diverged":
-        yield Omission("the rest of the script", "its ranks fell out of step", blocking=True)
+        yield NotExamined("the rest of the script", "its ranks fell out of step", blocking=True)
     for crash in evidence.crashes:
         what = (
             f"the script from {place_text(crash.failure.place)} on"
@@ -148,11 +171,11 @@ def _of_script(evidence: Evidence) -> Iterator[Omission]:
         )
         if crash.kind == "stdin":
             why = "it waits for input on stdin, which a batch job does not have"
-            yield Omission(what, why, blocking=True)
-        elif crash.failure.ours:
-            yield Omission(what, crash.failure.ours, blocking=crash.main)
+            yield NotExamined(what, why, blocking=True)
+        elif crash.failure.attribution:
+            yield NotExamined(what, crash.failure.attribution.text, blocking=crash.main)
         elif crash.main:
-            yield Omission(what, "it crashed there", blocking=True)
+            yield NotExamined(what, "it crashed there", blocking=True)
     finishes = evidence.of(Finished)
     if (
         evidence.end.how in ("stalled", "exited")
@@ -160,18 +183,18 @@ def _of_script(evidence: Evidence) -> Iterator[Omission]:
         and evidence.loaders
         and not evidence.crashes
     ):
-        yield Omission("the rest of the script", "its process was lost in a trial")
+        yield NotExamined("the rest of the script", "its process was lost in a trial")
     for finish in finishes if not evidence.reached_training and not evidence.crashes else ():
         if finish.reason in _STOPS and finish.place:
             what = f"loaders built after {place_text(finish.place)}"
-            yield Omission(what, f"the script was stopped there: {_STOPS[finish.reason]}")
+            yield NotExamined(what, f"the script was stopped there: {_STOPS[finish.reason]}")
             break
 
 
-def _of_loader(evidence: Evidence, view: LoaderView) -> Iterator[Omission]:
+def _of_loader(evidence: Evidence, view: LoaderView) -> Iterator[NotExamined]:
     facts = view.facts
     if not facts.framework and not facts.length:
-        yield Omission(f"the folder {view.name}", "it has no images", blocking=True)
+        yield NotExamined(f"the folder {view.name}", "it has no images", blocking=True)
         return
     delivered = any(result.batches or result.failure for result in view.cells)
     if facts.length == 0 or (view.cells and not delivered and all(r.exhausted for r in view.cells)):
@@ -179,7 +202,7 @@ def _of_loader(evidence: Evidence, view: LoaderView) -> Iterator[Omission]:
         why = (
             f"its dataset ({facts.dataset}) is empty" if not facts.length else "it yields no batch"
         )
-        yield Omission(f"loader {view.name}", why, blocking=not evidence.reached_training)
+        yield NotExamined(f"loader {view.name}", why, blocking=not evidence.reached_training)
         return
     results = {result.trial.id: result for result in view.results}
     skipped: dict[tuple[str, bool], list[Trial]] = {}
@@ -187,20 +210,21 @@ def _of_loader(evidence: Evidence, view: LoaderView) -> Iterator[Omission]:
         result = results.get(trial.id)
         why = "the run ended before their turn"
         if result is not None:
-            why = result.failure.ours if result.failure else result.reason
+            attribution = result.failure and result.failure.attribution
+            why = attribution.text if attribution else result.reason
         if why:
-            skipped.setdefault((why, result is None or trial.own), []).append(trial)
+            skipped.setdefault((why, result is None or trial.as_configured), []).append(trial)
     for (why, blocking), trials in skipped.items():
-        yield Omission(f"{view.name} with {'; '.join(map(cell_name, trials))}", why, blocking)
+        yield NotExamined(f"{view.name} with {'; '.join(map(cell_name, trials))}", why, blocking)
     for result in view.results:
-        if result.trial.purpose == "sampler" and result.failure and result.failure.ours:
-            yield Omission(f"loader {view.name}", result.failure.ours, blocking=True)
+        if result.trial.purpose == "sampler" and result.failure and result.failure.attribution:
+            yield NotExamined(f"loader {view.name}", result.failure.attribution.text, blocking=True)
     is_matrix = facts.trials and evidence.command == "check" and not facts.assumed
     if is_matrix and not any(map(view.is_like_job, facts.trials)):
         # What fails in every cell that was tried may well fail in that one.
         is_bleak = all(result.failure for result in view.cells if result.trial.workers)
         why = "--start-methods or --workers left that out"
-        yield Omission(
+        yield NotExamined(
             f"{view.name} as the job runs it", why, is_bleak and any(r.failure for r in view.cells)
         )
     if facts.capped:
@@ -208,14 +232,14 @@ def _of_loader(evidence: Evidence, view: LoaderView) -> Iterator[Omission]:
         why = (
             f"{most} stood for them, as this machine is small; --workers {facts.workers} runs them"
         )
-        yield Omission(f"{view.name} with all its {facts.workers} workers", why)
+        yield NotExamined(f"{view.name} with all its {facts.workers} workers", why)
 
 
-def _of_scan(evidence: Evidence, view: LoaderView) -> Iterator[Omission]:
+def _of_scan(evidence: Evidence, view: LoaderView) -> Iterator[NotExamined]:
     if evidence.is_not_set_up(view):
         raised = [b.failure.headline for b in evidence.about(view, BadSample) if b.kind == "error"]
         why = "it has no loader by the first training step, and does not load without one"
-        yield Omission(f"dataset {view.name}", f"{why} ({raised[0]})" if raised else why)
+        yield NotExamined(f"dataset {view.name}", f"{why} ({raised[0]})" if raised else why)
         return
     scan = _scan(evidence, view) or {}
     ended = evidence.about(view, ScanEnded)
@@ -223,25 +247,28 @@ def _of_scan(evidence: Evidence, view: LoaderView) -> Iterator[Omission]:
         why = next((s.cut_short for s in ended if s.cut_short), "the run ended first")
         left = scan["total"] - scan["scanned"] if scan["total"] else 0
         amount = f"{left:,} of {scan['total']:,} samples" if left > 0 else "the remaining samples"
-        yield Omission(f"{amount} of {view.name}", why, blocking=True)
+        is_shared = why == ScanEnded.OTHER_SHARDS
+        why = "they are in other shards" if is_shared else why
+        yield NotExamined(f"{amount} of {view.name}", why, True, in_other_shards=is_shared)
     elif scan.get("scanned") == 0 and view.facts.length != 0:
-        yield Omission(f"loader {view.name}", "it yields no sample", not evidence.reached_training)
+        yield NotExamined(
+            f"loader {view.name}", "it yields no sample", not evidence.reached_training
+        )
     # What most samples warn of, or hold as a mask, is no fault of each.
     counts = [(topic, n) for scan in ended for topic, n in scan.unlisted.items()]
     if unlisted := sum(n for topic, n in counts if not topic.startswith(_BY_DESIGN)):
         what = f"{counted(unlisted, 'more bad sample')} of {view.name}"
-        yield Omission(what, "there are too many to list; fix those shown and scan again")
+        yield NotExamined(what, "there are too many to list; fix those shown and scan again")
     if sum(not s.same_as for s in ended) > 1 and evidence.world_size > evidence.ranks_run:
         what = f"the samples of {view.name} on ranks {evidence.ranks_run} and up"
-        yield Omission(what, "each rank has its own; --nproc runs more ranks", blocking=True)
+        yield NotExamined(what, "each rank has its own; --nproc runs more ranks", blocking=True)
     ours: dict[str, set[str]] = {}
     for bad in evidence.about(view, BadSample):
-        if bad.failure.ours:
-            ours.setdefault(bad.failure.ours if len(ours) < 3 else next(iter(ours)), set()).add(
-                str(bad.sample.index)
-            )
+        if bad.failure.attribution:
+            why = bad.failure.attribution.text if len(ours) < 3 else next(iter(ours))
+            ours.setdefault(why, set()).add(str(bad.sample.index))
     for why, indexes in ours.items():
-        yield Omission(f"{counted(len(indexes), 'sample')} of {view.name}", why, blocking=True)
+        yield NotExamined(f"{counted(len(indexes), 'sample')} of {view.name}", why, blocking=True)
 
 
 def run_summary(evidence: Evidence) -> list[tuple[str, str]]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ..evidence.job import Crash
-from ..evidence.ledger import Ledger
+from ..evidence.collective_matcher import CollectiveMatcher
+from ..evidence.job import Crash, NotExamined
 from ..evidence.rehearsal import (
     Branches,
     Collective,
@@ -19,7 +19,6 @@ from ..evidence.rehearsal import (
 )
 from ..evidence.units import counted
 from ..evidence.view import Evidence
-from ..finding import Omission
 from ..paths import place_text, shown
 
 # What a script that resumes with nothing left to do raises, when it prints its last loss.
@@ -45,7 +44,7 @@ def _crash_on_resuming(evidence: Evidence) -> Crash | None:
 def resuming_crash(evidence: Evidence) -> Crash | None:
     """One that is the user's."""
     crash = _crash_on_resuming(evidence)
-    if crash is None or crash.failure.ours or crash.doubtful:
+    if crash is None or crash.failure.attribution or "shortening" in crash.suspects:
         return None
     had_finished = not any(loop.was_cut for loop in evidence.of(LoopEnded) if loop.over_epochs)
     return None if had_finished and crash.failure.type in _NOTHING_RAN else crash
@@ -61,7 +60,7 @@ def call_text(call: Collective | None) -> str:
 
 def collectives(evidence: Evidence) -> list[dict[str, Any]]:
     rows = []
-    for number, calls in Ledger(evidence.records).last_calls(_COLLECTIVES_SHOWN):
+    for number, calls in CollectiveMatcher(evidence.records).last_calls(_COLLECTIVES_SHOWN):
         members = next(iter(calls.values())).members
         agree = len(calls) == len(members) and len({call.signature for call in calls.values()}) == 1
         texts = {str(rank): call_text(calls[rank]) if rank in calls else "" for rank in members}
@@ -85,7 +84,7 @@ def lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
         yield "resumed", f"from {shown(read.path)}"
 
 
-def omissions(evidence: Evidence) -> Iterator[Omission]:
+def omissions(evidence: Evidence) -> Iterator[NotExamined]:
     reached = {record.site for record in evidence.of(Reached)}
     missed = {place_text(test.place) for test in evidence.of(Periodic) if test.site not in reached}
     tests = [
@@ -97,27 +96,28 @@ def omissions(evidence: Evidence) -> Iterator[Omission]:
     missed -= {place_text(record.place) for record in evidence.of(Reached)}
     if missed and not evidence.crashes:
         what = f"the {'branches' if len(missed) > 1 else 'branch'} at {', '.join(sorted(missed))}"
-        yield Omission(what, "the shortened loops never met the condition")
+        yield NotExamined(what, "the shortened loops never met the condition")
     if evidence.reached_training:
         yield from _of_resuming(evidence)
     for view in evidence.loaders:
         is_projected = view.facts.real_batches or len(view.ranks) == 1
         if evidence.world_size > evidence.ranks_run and not is_projected:
             what = f"the batches of {view.name} on all {evidence.world_size} ranks"
-            yield Omission(what, "its split among ranks is not one that can be worked out")
+            yield NotExamined(what, "its split among ranks is not one that can be worked out")
 
 
-def _of_resuming(evidence: Evidence) -> Iterator[Omission]:
+def _of_resuming(evidence: Evidence) -> Iterator[NotExamined]:
     crash, read = _crash_on_resuming(evidence), resumed_from(evidence)
     if not evidence.side_run("resume"):
         saved = any(use.is_write and use.is_checkpoint for use in evidence.of(FileUse))
         has_failed = saved or evidence.crashes or evidence.end.how not in ("exited", "done")
-        yield Omission(
+        yield NotExamined(
             "resuming", "the run ended first" if has_failed else "it wrote no checkpoint"
         )
     elif read is None:
         why = "run again, it read no checkpoint; if that needs a flag, give it with --resume-args"
-        yield Omission("resuming", why + (f" ({crash.failure.headline})" if crash else ""))
+        yield NotExamined("resuming", why + (f" ({crash.failure.headline})" if crash else ""))
     elif crash is not None and resuming_crash(evidence) is None:
         why = f"it raised {crash.failure.headline}, which may come from the shortened first run"
-        yield Omission("resuming", crash.failure.ours or why)
+        attribution = crash.failure.attribution
+        yield NotExamined("resuming", attribution.text if attribution else why)

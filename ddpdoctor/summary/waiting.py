@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from ..evidence.attached import Sampled
 from ..evidence.base import innermost_user_frame
+from ..evidence.job import NotExamined
 from ..evidence.units import numbered
 from ..evidence.view import Evidence
-from ..finding import Omission
 from ..paths import place_text, source_line
 
 _BUSY_SHARE = 0.25
@@ -124,10 +124,10 @@ def lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
         yield "job", "is busy, not hanging: " + "; ".join(sentences(evidence))
 
 
-def omissions(evidence: Evidence) -> Iterator[Omission]:
+def omissions(evidence: Evidence) -> Iterator[NotExamined]:
     for why in dict.fromkeys(p.no_stack for p in evidence.of(Sampled) if p.no_stack):
         blind = [p for p in evidence.of(Sampled) if p.no_stack == why]
         what = f"the stacks of {numbered('process', (p.process for p in blind))}"
-        yield Omission(what, why, blocking=any(p.role == "rank" for p in blind))
+        yield NotExamined(what, why, blocking=any(p.role == "rank" for p in blind))
     if not ranks(evidence):
-        yield Omission("the job", "it has no running rank on this node", blocking=True)
+        yield NotExamined("the job", "it has no running rank on this node", blocking=True)

@@ -1,13 +1,12 @@
 """Each healthy job, with one fault put in."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 from ..support import FORK_AND_SERVER, FORK_ONLY, indexes_of
+from .jobs import HEALTHY, run_from_its_launch_line
 
-HEALTHY = Path(__file__).with_name("healthy")
+# The faults that need a rehearsal do not lie in a loader.
+CELLS = {"check": FORK_ONLY, "scan-dataset": (), "rehearse": (*FORK_ONLY, "--workers", "0")}
 FAULTS = [
     ("lightning_datamodule", "check", "if worker else", "if False else", "duplicate-samples"),
     ("lightning_ddp", "rehearse", 'self.log("val_loss", self.loss(batch), sync_dist=True)',
@@ -36,11 +35,7 @@ FAULTS = [
 def test_fault(job, name, command, old, new, check):
     text = (HEALTHY / f"{name}.py").read_text()
     assert old in text
-    job.write("train.py", text.replace(old, new))
-    launch = "".join(re.findall(r"^Launch: (.*)", text, re.M)).split()
-    result = job.run(
-        command, *(() if command == "scan-dataset" else FORK_ONLY), "--", *launch, "train.py"
-    )
+    result = run_from_its_launch_line(job, text.replace(old, new), command, CELLS[command])
     assert set(result.alarms()) == {check}, result
     if name == "webdataset_shards":
         assert result.finding(check)["samples"][0]["files"], result

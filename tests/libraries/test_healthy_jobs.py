@@ -1,26 +1,25 @@
 """No false alarm: jobs in the libraries' usual styles pass every command."""
 
-import re
 import textwrap
-from pathlib import Path
 
 import pytest
 
 from ..support import FORK_AND_SERVER, FORK_ONLY
+from .jobs import HEALTHY, run_from_its_launch_line
 
-JOBS = sorted(Path(__file__).with_name("healthy").glob("*.py"))
+JOBS = sorted(HEALTHY.glob("*.py"))
+# `check` and `rehearse` run the same matrix, so they divide its cells between them.
+CELLS = {
+    "check": (*FORK_AND_SERVER, "--workers", "0,2"),
+    "scan-dataset": (),
+    "rehearse": (*FORK_ONLY, "--workers", "1"),
+}
 
 
-@pytest.mark.parametrize("command", ["check", "scan-dataset", "rehearse"])
+@pytest.mark.parametrize("command", CELLS)
 @pytest.mark.parametrize("path", JOBS, ids=lambda path: path.stem)
 def test_healthy(job, path, command):
-    text = path.read_text()
-    job.write("train.py", text)
-    launch = "".join(re.findall(r"^Launch: (.*)", text, re.M)).split()
-    methods = {"check": (*FORK_AND_SERVER, "--workers", "0,2"), "rehearse": FORK_ONLY}.get(
-        command, ()
-    )
-    result = job.run(command, *methods, "--", *launch, "train.py")
+    result = run_from_its_launch_line(job, path.read_text(), command, CELLS[command])
     result.assert_passes()
     names = [loader["name"] for loader in result.report["loaders"]]
     assert names and len(set(names)) == len(names), result
@@ -59,6 +58,7 @@ COUNTED_PREDICTIONS = {
 @pytest.mark.parametrize("library", COUNTED_PREDICTIONS)
 def test_an_evaluation_that_counts_its_predictions(job, library):
     body = textwrap.dedent(COUNTED_PREDICTIONS[library])
-    result = job.script(f"data, model = Numbers(400), torch.nn.Linear(2, 1)\n{body}").rehearse()
+    job.script(f"data, model = Numbers(400), torch.nn.Linear(2, 1)\n{body}")
+    result = job.rehearse("--workers", "0")
     result.assert_passes()
     result.assert_ran_to_its_end()

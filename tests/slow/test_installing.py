@@ -14,7 +14,7 @@ import pytest
 from ..support import FORK_ONLY, PATIENCE
 
 ROOT = Path(__file__).parents[2]
-TOOLS = ("typer", "rich", "psutil", "py-spy", "libcst", "tomli")
+TOOLS = ("typer", "rich", "psutil", "py-spy", "libcst", "tomli", "msgspec", "chardet", "jinja2")
 
 
 def run(*command, **options):
@@ -27,8 +27,8 @@ def test_apart_from_the_job_and_read_only(job, source):
     shutil.copytree(
         ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
     )
-    venv.create(tool, with_pip=True)
-    pip = (tool / "bin/python", "-m", "pip", "--quiet")
+    venv.create(tool)
+    pip = (sys.executable, "-m", "pip", "--python", tool / "bin/python", "--quiet")
     if source == "wheel":
         run(*pip, "wheel", "--no-deps", "--wheel-dir", job.root, copy)
         (package,) = job.root.glob("*.whl")
@@ -37,7 +37,7 @@ def test_apart_from_the_job_and_read_only(job, source):
         for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "All"]):
             run(*git, *words)
         package = f"git+file://{copy}"
-    run(*pip, "install", *TOOLS)
+    run(*pip, "install", "--no-compile", *TOOLS)
     run(*pip, "install", "--no-deps", package)
 
     # The job's environment has torch, and none of ours.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ..test_rehearse_loops import rehearse
+from ..rehearsals import rehearse_bare_loop
 
 EPOCHS = """
     for epoch in range(40):
@@ -13,59 +13,92 @@ EPOCHS = """
 """
 SAVE = "torch.save(model.state_dict(), f'e{epoch}.pt')"
 SAVE_EVERY = "if (epoch + 1) % {} == 0: torch.save(model.state_dict(), f'e{{epoch + 1:03}}.pt')"
-SAVE_FOLDER = "os.makedirs(f'out/e{epoch}'); torch.save(model.state_dict(), f'out/e{epoch}/m.pt')"
-REMOVE_FOLDER = "import shutil; epoch > 1 and shutil.rmtree(f'out/e{epoch - 2}')"
 
 
-@pytest.mark.parametrize(
-    ("each_epoch", "afterwards"),
-    [
-        (SAVE, "[torch.load(f'e{n}.pt') for n in range(35, 40)]"),
-        (SAVE_EVERY.format(10), "model.load_state_dict(torch.load('e040.pt'))"),
-        (f"{SAVE}; epoch and os.remove(f'e{{epoch - 1}}.pt')\n        if epoch == 20: pass", ""),
-        (f"{SAVE_FOLDER}; {REMOVE_FOLDER}\n        if epoch == 20: pass", ""),
-        (SAVE_FOLDER, "assert os.path.isdir('out/e39') and os.listdir('out/e39') == ['m.pt']"),
-    ],
-    ids=["last five", "every tenth", "keeps one", "keeps two folders", "last folder"],
-)
-def test_a_skipped_epochs_checkpoint_is_there(job, each_epoch, afterwards):
-    result = rehearse(job, EPOCHS.format(each_epoch=each_epoch, afterwards=afterwards))
+def test_a_skipped_epochs_checkpoint_is_there(job):
+    body = """
+        import shutil
+
+        def one_epoch():
+            for step in range(8):
+                train()
+
+        for epoch in range(40):
+            one_epoch()
+            torch.save(model.state_dict(), f"each{epoch}.pt")
+        [torch.load(f"each{n}.pt") for n in range(35, 40)]
+
+        for epoch in range(40):
+            one_epoch()
+            if (epoch + 1) % 10 == 0:
+                torch.save(model.state_dict(), f"tenth{epoch + 1:03}.pt")
+        model.load_state_dict(torch.load("tenth040.pt"))
+
+        for epoch in range(40):
+            one_epoch()
+            torch.save(model.state_dict(), f"latest{epoch}.pt")
+            epoch and os.remove(f"latest{epoch - 1}.pt")
+            if epoch == 20:
+                pass
+
+        for epoch in range(40):
+            one_epoch()
+            os.makedirs(f"two/e{epoch}")
+            torch.save(model.state_dict(), f"two/e{epoch}/m.pt")
+            epoch > 1 and shutil.rmtree(f"two/e{epoch - 2}")
+            if epoch == 20:
+                pass
+
+        for epoch in range(40):
+            one_epoch()
+            os.makedirs(f"all/e{epoch}")
+            torch.save(model.state_dict(), f"all/e{epoch}/m.pt")
+        assert os.path.isdir("all/e39") and os.listdir("all/e39") == ["m.pt"]
+    """
+    result = rehearse_bare_loop(job, body)
     result.assert_passes()
-    result.assert_ran_to_its_end()
+    assert result.report["run"]["reached"].count("(epoch = 20)") == 2
 
 
 @pytest.mark.parametrize(
     ("each_epoch", "name"), [(SAVE, "e40.pt"), (SAVE_EVERY.format(15), "e040.pt")]
 )
 def test_a_checkpoint_that_no_epoch_writes_is_missing(job, each_epoch, name):
-    result = rehearse(job, EPOCHS.format(each_epoch=each_epoch, afterwards=f"torch.load('{name}')"))
+    result = rehearse_bare_loop(
+        job, EPOCHS.format(each_epoch=each_epoch, afterwards=f"torch.load('{name}')")
+    )
     assert name in result.finding("late-crash")["source"]
 
 
 def test_a_skipped_epochs_checkpoint_stays_removed(job):
     afterwards = "os.remove('e30.pt'); torch.load('e30.pt')"
-    result = rehearse(job, EPOCHS.format(each_epoch=SAVE, afterwards=afterwards))
+    result = rehearse_bare_loop(job, EPOCHS.format(each_epoch=SAVE, afterwards=afterwards))
     assert result.finding("late-crash")["evidence"]["type"] == "FileNotFoundError"
 
 
 @pytest.mark.parametrize(
-    "afterwards",
+    ("afterwards", "warnings"),
     [
-        "assert error < 0.01, 'did not converge'",
-        "if error > 0.01: raise SystemExit(f'still at {error}')",
-        "with open('log.txt') as log: rows = log.readlines()\n    print(rows[39])",
+        ("assert error < 0.01, 'did not converge'", ["late-crash"]),
+        # This message changes when the loop is given more turns, which shows that it is our doing.
+        ("if error > 0.01: raise SystemExit(f'still at {error}')", []),
+        (
+            "with open('log.txt') as log: rows = log.readlines()\n    print(rows[39])",
+            ["late-crash"],
+        ),
     ],
 )
-def test_a_result_that_needs_every_epoch_is_no_error(job, afterwards):
+def test_a_result_that_needs_every_epoch_is_no_error(job, afterwards, warnings):
     each_epoch = "error = 0.8 ** epoch; print(error, file=open('log.txt', 'a'), flush=True)"
-    result = rehearse(job, EPOCHS.format(each_epoch=each_epoch, afterwards=afterwards))
-    assert result.status in (0, 3), result
+    result = rehearse_bare_loop(job, EPOCHS.format(each_epoch=each_epoch, afterwards=afterwards))
+    assert (result.status, result.alarms()) == (3, warnings), result
+    assert result.report["run"]["trained"] == "96 steps in 12 epochs"
     assert "error" not in [finding["severity"] for finding in result.findings()]
 
 
 def test_an_assertion_about_anything_else_is_an_error(job):
     afterwards = "classes = 3; assert classes > 5"
-    result = rehearse(job, EPOCHS.format(each_epoch="pass", afterwards=afterwards))
+    result = rehearse_bare_loop(job, EPOCHS.format(each_epoch="pass", afterwards=afterwards))
     assert result.finding("late-crash")["severity"] == "error"
 
 
@@ -80,6 +113,5 @@ def test_the_number_of_a_fold_is_not_that_of_an_epoch(job):
                 open(f"fold{fold}/e{epoch}.txt", "w").close()
         [open(f"fold{fold}/e39.txt").close() for fold in range(3)]
     """
-    result = rehearse(job, body)
+    result = rehearse_bare_loop(job, body)
     result.assert_passes()
-    result.assert_ran_to_its_end()

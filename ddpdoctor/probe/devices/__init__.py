@@ -1,1 +1,1 @@
-"""Accelerators: watch a real one, or stand in for one that is missing."""
+"""Which accelerator this process has, and the rules about who may use it."""

@@ -3,58 +3,65 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from itertools import takewhile
 
-from ...evidence.base import Failure
+from ...evidence.base import Attribution, Failure
 from ...evidence.devices import REFUSED_AFTER_FORK
-from .. import frames, state
-from . import context
+from ..core import frames
+from ..core.process import process
+from ..core.registry import Registry
+from .context import context
 
-NEEDS_DEVICE = re.compile(
-    r"not compiled with (CUDA|NCCL)|no NVIDIA driver|No CUDA GPUs|NVIDIA driver on your system"
-    r"|Cannot access accelerator device|doesn't have NCCL|NCCL is only supported with GPUs"
-    r"|not linked with support for|without ATen_cuda|with arguments from the '(CUDA|npu|Private)"
-    r"|lib(cuda|cudart|cublas|cudnn|nccl|nvidia|nvrtc|hccl|ascend)\w*\.so|CUDA_HOME|\bnvcc\b"
-    r"|_cuda_\w+'|dummy base class|active drivers?|CUDA driver version is insufficient"
-    r"|deserialize object on a CUDA device|needs a non-CPU accelerator|NVML Shared Library",
-    re.I,
-)
-_BEYOND_STAND_IN = re.compile(
-    r"must be (a )?(on )?(CUDA|GPU)|(not|only) (implemented|supported|available) (on|for) (the )?"
-    r"(CPU|CUDA|GPU)|is_cuda|with arguments from the 'CPU' backend|cpu tensor\?|capturable"
-    r"|not implemented for '(Half|BFloat16|Float8)|gloo (does not|doesn't) support"
-    r"|does not support [\w ]+ on CPU"
-    r"|expected scalar type (Half|BFloat16) but|mixed dtype \(CPU\)|with Gloo|ProcessGroupGloo::"
-    r"|module '(torch_npu|torch\.npu)[\w.]*' has no|No module named 'torch_npu\."
-    r"|from 'torch_npu",
-    re.I,
-)
-# Libraries of kernels, which a job calls only because the stand-in says that there is a GPU.
-_KERNELS = re.compile(
-    r"-packages/(kernels|triton|flash_attn\w*|xformers/ops|bitsandbytes|apex|liger_kernel|cupy"
-    r"|transformer_engine|mamba_ssm|causal_conv1d|deepspeed/ops|nvidia/dali|numba/cuda)/"
-)
+# Patterns of the messages that say a real device is needed, and that the CPU will not do.
+NEEDS_DEVICE: Registry[str] = Registry()
+BEYOND_STAND_IN: Registry[str] = Registry()
+# Each tells whether an error comes from something that its stand-in lacks.
+LACKS: Registry[Callable[[BaseException], bool]] = Registry()
+# Folders in site-packages, as patterns, whose code runs only on a real GPU.
+KERNEL_FOLDERS: Registry[str] = Registry()
 
 
-def explain(error: BaseException) -> str:
+def explain(error: BaseException) -> Attribution | None:
     failure = frames.describe(error)
-    headline = failure.headline[:200]
-    if state.scanning and not context.simulated and REFUSED_AFTER_FORK.search(failure.message):
-        return "it uses the device, which a scanning process cannot, as it is forked"
+    headline = failure.short_headline
+    if process.scanning and not context.simulated and REFUSED_AFTER_FORK.search(failure.message):
+        return Attribution(
+            "probe",
+            "guessed",
+            "it uses the device, which a scanning process cannot, as it is forked",
+        )
     is_out_of_memory = isinstance(error, MemoryError) or "can't allocate memory" in failure.message
-    if is_out_of_memory and not state.is_loading():
-        return f"it needs more memory than this machine has ({headline})"
+    if is_out_of_memory and not process.is_loading():
+        return Attribution(
+            "machine", "guessed", f"it needs more memory than this machine has ({headline})"
+        )
     if failure.simulated or (context.kind and not context.simulated):
-        return ""
-    is_missing_shim = type(getattr(error, "obj", None)).__module__.startswith(__package__)
-    is_beyond = is_missing_shim or _BEYOND_STAND_IN.search(failure.message)
+        return None
+    is_beyond = any(lacks(error) for lacks in LACKS) or _says(BEYOND_STAND_IN, failure.message)
     if context.simulated and (is_beyond or _is_in_kernel_library(failure)):
-        return f"the stand-in accelerator cannot do what it needs ({headline})"
-    if NEEDS_DEVICE.search(failure.message):
-        return f"it needs a real accelerator ({headline})"
-    return ""
+        return Attribution(
+            "stand-in", "guessed", f"the stand-in accelerator cannot do what it needs ({headline})"
+        )
+    if _says(NEEDS_DEVICE, failure.message):
+        return Attribution("no-device", "guessed", f"it needs a real accelerator ({headline})")
+    return None
+
+
+def _says(patterns: Registry[str], message: str) -> bool:
+    return any(re.search(pattern, message, re.I) for pattern in patterns)
 
 
 def _is_in_kernel_library(failure: Failure) -> bool:
     below_user_code = takewhile(lambda frame: not frame.user, reversed(failure.frames))
-    return any(_KERNELS.search(frame.file) for frame in below_user_code)
+    files = [frame.file for frame in below_user_code]
+    return any(
+        re.search(f"-packages/{folder}/", file) for folder in KERNEL_FOLDERS for file in files
+    )
+
+
+def resumes_stand_in(error: BaseException) -> bool:
+    """If a sample failed because the stand-in was paused, turn it on and say so."""
+    message = frames.describe(error).message
+    needs_it = _says(NEEDS_DEVICE, message) or REFUSED_AFTER_FORK.search(message)
+    return bool(needs_it) and context.resume_stand_in()

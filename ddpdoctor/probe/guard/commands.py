@@ -12,12 +12,16 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ...evidence.commands import FILE_COMMANDS, GUARDED
 from ...evidence.job import Refusal
-from .. import frames, state
-from ..hooks import when_imported, wrap
+from ...protocol.commands import FILE_COMMANDS, GUARDED
+from ..core import frames, patching
+from ..core.patching import wrap
+from ..core.process import process
+from ..core.registry import Registry
 from . import files, policy
 
+# Programs that start a job, and so may follow `srun`.
+LAUNCHER_PROGRAMS: Registry[str] = Registry()
 _REAL_PROGRAM = "DDPDOCTOR_PROGRAM"
 _NAMES = "|".join(map(re.escape, GUARDED))
 _PATH_IN_SHELL = re.compile(rf"(^|[;&|(`\n]\s*)([\w./~+-]*/({_NAMES}))(?=\s|$)")
@@ -27,7 +31,8 @@ def refuse(name: str, arguments: list[str]) -> bool:
     """Record and refuse a command that reaches outward."""
     kind = policy.refusal_kind(name, arguments)
     if kind:
-        state.emit(Refusal(kind, without_secrets(shlex.join([name, *arguments])), frames.caller()))
+        what = without_secrets(shlex.join([name, *arguments]))
+        process.emit(Refusal(kind, what, frames.caller(), name if kind == "tracker" else ""))
     return bool(kind)
 
 
@@ -54,10 +59,10 @@ def run_shim() -> None:
         status = shell_tools.run(name, arguments)
         if status is not None:
             sys.exit(status)
-        if not state.plan.landlock:
-            state.emit(Refusal("file command", shlex.join([name, *arguments])))
+        if not process.plan.landlock or shell_tools.may_change_a_cache(name, arguments):
+            process.emit(Refusal("file command", shlex.join([name, *arguments])))
             return
-    folders = [folder for folder in os.get_exec_path() if folder != state.folder.shims]
+    folders = [folder for folder in os.get_exec_path() if folder != process.folder.shims]
     real = os.environ.pop(_REAL_PROGRAM, "") or shutil.which(name, path=os.pathsep.join(folders))
     if not real:
         sys.exit(f"{name}: command not found")
@@ -65,15 +70,16 @@ def run_shim() -> None:
 
 
 def _run_here(arguments: list[str]) -> None:
-    """A batch script that ends in `srun torchrun ...` runs its command, without the scheduler."""
+    """A batch script that ends in `srun python ...` runs its command, without the scheduler."""
     for position, word in enumerate(arguments):
-        if re.fullmatch(r"python[\d.]*|torchrun|accelerate|deepspeed|bash", os.path.basename(word)):
-            state.emit(Refusal("scheduler", "srun (its command was run here)"))
+        name = os.path.basename(word)
+        if re.fullmatch(r"python[\d.]*|bash", name) or name in LAUNCHER_PROGRAMS:
+            process.emit(Refusal("scheduler", "srun (its command was run here)"))
             os.execvp(word, arguments[position:])
 
 
 def _through_shim(program: str) -> list[str]:
-    shim = os.path.join(state.folder.shims, ".any")
+    shim = os.path.join(process.folder.shims, ".any")
     return ["/usr/bin/env", f"{_REAL_PROGRAM}={program}", shim, os.path.basename(program)]
 
 
@@ -82,7 +88,7 @@ def _guard_shell(line: Any) -> str:
         return found[1] + shlex.join(_through_shim(os.path.expanduser(found[2])))
 
     guarded = _PATH_IN_SHELL.sub(reroute, os.fsdecode(line))
-    return f'PATH={shlex.quote(state.folder.shims)}:"$PATH"; {guarded}'
+    return f'PATH={shlex.quote(process.folder.shims)}:"$PATH"; {guarded}'
 
 
 def _popen(real: Callable[..., None], self: Any, args: Any, *rest: Any, **kwargs: Any) -> None:
@@ -96,12 +102,14 @@ def _popen(real: Callable[..., None], self: Any, args: Any, *rest: Any, **kwargs
         words[0] = _guard_shell(words[0])
     elif words and os.path.basename(os.fsdecode(words[0])) in GUARDED:
         program = shutil.which(os.fsdecode(words[0]), path=path)
-        if program and not program.startswith(state.folder.shims):
+        if program and not program.startswith(process.folder.shims):
             words[:1] = _through_shim(program)
     real(self, words, *rest, **kwargs)
     self.args = args
 
 
 def install() -> None:
-    when_imported("subprocess", lambda module: wrap(module.Popen, "__init__", _popen))
-    wrap(os, "system", lambda real, command: real(_guard_shell(command)))
+    patching.install(
+        wrap("subprocess", "Popen.__init__", _popen),
+        wrap("os", "system", lambda real, command: real(_guard_shell(command))),
+    )

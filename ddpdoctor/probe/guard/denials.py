@@ -10,36 +10,48 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from types import FrameType
 
-from ...evidence.stacks import OWN_FOLDER
-from .. import frames, state
+from ...evidence.base import Attribution, clipped
+from ...protocol.stacks import OWN_FOLDER
+from ..core import attribution, frames
+from ..core.process import process
+from ..core.registry import Registry
 from . import files
 from .layer import Denied, mode_of
 
+# Files whose frames only dispatch a call to native code.
+DISPATCHERS: Registry[str] = Registry()
 _DENIAL = re.compile(r"permission denied|operation not permitted|errno = 13|os error 13", re.I)
 _NOT_OPENED = re.compile(r"no such file|(error|fail\w*|not|n't|unable)( to| be)? open", re.I)
-# Also said of much that is no file.
+# These words are also used of many things that are not files.
 _MISSING = re.compile(r"not found|not exist|(error|fail\w*|not|unable)( to)? (creat|writ)", re.I)
 _WRITES = re.compile(r"save|write|dump|export", re.I)
 _PATH_LIKE = re.compile(r"""[^\s\0'"`:,()<>\[\]=]+""")
 _FILE_NAME = re.compile(r".*[^/\s]\.[a-zA-Z]\w{0,11}")
 _PLAUSIBLE = re.compile(r"[^\n\0]{1,1000}")
-# Where the native code itself noticed the error.
+# Native errors often name the source file that raised them, which is not the path we want.
 _SOURCE = re.compile(r"\.(c|cc|cpp|cxx|h|hpp|rs)$")
 _INNERMOST_FRAMES = 3
 Step = tuple[FrameType, int]
 
 
-def explain(error: BaseException) -> str:
+def explain(error: BaseException) -> Attribution | None:
     if isinstance(error, Denied):
-        if not error.filename:
-            return str(error.strerror)
-        return f"{error.filename}: {error.strerror}. {_remedy(error.filename)}"
+        text = str(error.strerror)
+        if error.filename:
+            text = f"{error.filename}: {text}. {_remedy(error.filename)}"
+        return Attribution("guard", "seen", text)
     if getattr(error, "from_system", False):
-        return ""  # it went through the layer, and the system itself said no
+        return None  # it went through the layer, and the system itself said no
+    text = _guess_from_message(error)
+    return Attribution("guard", "guessed", text) if text else None
+
+
+def _guess_from_message(error: BaseException) -> str:
+    """How the guard caused this error of native code; empty if it does not seem to have."""
     message = frames.describe(error).message
     words = [word.rstrip(".") for word in _PATH_LIKE.findall(message)]
-    blocked = f"the guard blocked a write by native code ({message[:200]})."
-    if state.plan.landlock and _DENIAL.search(message):
+    blocked = f"the guard blocked a write by native code ({clipped(message, 200)})."
+    if process.plan.landlock and _DENIAL.search(message):
         path = getattr(error, "filename", None) or next((w for w in words if "/" in w), "")
         if not (path and mode_of(os.fsdecode(path)) and not os.access(path, os.R_OK)):
             return f"{blocked} {_remedy(path)}"
@@ -61,8 +73,10 @@ def explain(error: BaseException) -> str:
     is_writing = any(_WRITES.search(step[0].f_code.co_name + _line(step)) for step in steps)
     for path in filter(_FILE_NAME.fullmatch, paths if is_writing or is_about_a_file else []):
         folder = os.path.dirname(path) or "."
-        is_diverted = os.path.isdir(folder) and not files.layer.passes_through(files.resolved(path))
-        if is_diverted and ((is_writing and state.plan.landlock) or _is_only_in_layer(folder)):
+        is_diverted = os.path.isdir(folder) and not files.layer().passes_through(
+            files.resolved(path)
+        )
+        if is_diverted and ((is_writing and process.plan.landlock) or _is_only_in_layer(folder)):
             return f"{blocked} {_remedy(path)}"
     return ""
 
@@ -74,7 +88,7 @@ def _is_only_in_layer(path: str) -> bool:
 def _is_telling(step: Step) -> bool:
     """Our own frames, and those that dispatch an operator, only pass a call on."""
     file = step[0].f_code.co_filename
-    return not file.startswith(OWN_FOLDER) and not file.endswith("torch/_ops.py")
+    return not file.startswith(OWN_FOLDER) and not file.endswith(tuple(DISPATCHERS))
 
 
 def _is_users(step: Step) -> bool:
@@ -86,7 +100,7 @@ def _line(step: Step) -> str:
 
 
 def _paths_at(step: Step) -> Iterator[str]:
-    """A library's frame holds little else; of the user's, only this line counts."""
+    """Strings that may be paths: any in a library's frame, and in the user's those on this line."""
     variables = dict(step[0].f_locals)
     if _is_users(step):
         yield from re.findall(r"""["']([^"'\0]+)["']""", _line(step))
@@ -100,3 +114,7 @@ def _paths_at(step: Step) -> Iterator[str]:
 def _remedy(path: str) -> str:
     folder = os.path.dirname(os.path.abspath(os.fsdecode(path))) if path else "DIR"
     return f"To let the job really write there, add --allow-write {folder}"
+
+
+def install() -> None:
+    attribution.EXPLAINERS.add(explain)

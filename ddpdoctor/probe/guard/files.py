@@ -14,43 +14,44 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .. import state
+from ..core import events
+from ..core.process import process
+from ..introspect import descriptors
 from .layer import Denied, Layer, error, mode_of
 from .listing import Listing
-
-layer = Layer(state.folder.layer, state.folder.journal, state.plan.writable)
-# Told the name of every file that is opened for reading, while a sample is being loaded.
-on_read: Callable[[str], None] | None = None
-on_any_read: Callable[[str], None] | None = None
-# Asked for a missing file or folder that the job wants. True if it is there now.
-supply_missing: Callable[[str], bool] = lambda name: False  # noqa: E731
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _NOT_DATA = re.compile(
     r"^/(proc|sys|etc|usr/lib|usr/share/(locale|zoneinfo)|lib|lib64|dev(?!/shm/))(/|$)"
-    r"|^/dev/shm/(torch_|sem\.)|/(site|dist)-packages(/|$)|/lib/python\d|\.(pyc?|so[.\d]*)$"
+    r"|^/dev/shm/sem\.|/(site|dist)-packages(/|$)|/lib/python\d|\.(pyc?|so[.\d]*)$"
 )
 _real_open = io.open
 # Open folders whose real path does not tell the path that the job knows them by.
 _opened_as: dict[int, tuple[str, str]] = {}
 
 
+@functools.cache
+def layer() -> Layer:
+    folder, plan = process.folder, process.plan
+    return Layer(folder.layer, folder.journal, plan.writable, plan.caches)
+
+
 def resolved(path: Any, dir_fd: int | None = None, follow: bool = True) -> str:
-    layer.is_empty()
+    layer().is_empty()
     if isinstance(path, int):
         return _path_of(path)
     name = os.fsdecode(path)
     if not name:
         raise error(errno.ENOENT, name)
-    return layer.resolve(name if dir_fd is None else os.path.join(_path_of(dir_fd), name), follow)
+    return layer().resolve(name if dir_fd is None else os.path.join(_path_of(dir_fd), name), follow)
 
 
 def readable(path: Any, dir_fd: int | None = None, follow: bool = True) -> Any:
     """What to hand to the system in order to read `path`."""
-    if not isinstance(path, (str, bytes, os.PathLike)) or layer.is_empty():
+    if not isinstance(path, (str, bytes, os.PathLike)) or layer().is_empty():
         return path
     seen = resolved(path, dir_fd, follow)
-    real = layer.locate(seen)
+    real = layer().locate(seen)
     if real is None:
         raise error(errno.ENOENT, os.fspath(path))  # type: ignore[arg-type]
     if real == seen and _leads_to(path, dir_fd, follow, real):
@@ -61,18 +62,18 @@ def readable(path: Any, dir_fd: int | None = None, follow: bool = True) -> Any:
 def writable(path: Any, keep_content: bool = False) -> str:
     """What to hand to the system in order to write `path`."""
     seen = resolved(path)
-    return seen if layer.passes_through(seen) else layer.for_writing(seen, keep_content)
+    return seen if layer().admits(seen) else layer().for_writing(seen, keep_content)
 
 
 def note_read(path: Any) -> None:
-    for listener in (on_read, on_any_read):
-        if listener is not None and isinstance(path, (str, bytes, os.PathLike)):
-            listener(os.fsdecode(path))
+    if isinstance(path, (str, bytes, os.PathLike)):
+        events.file_read.emit(os.fsdecode(path))
 
 
 def is_data(path: str) -> bool:
     """False for the code and system files that loading a sample opens along the way."""
-    return not (_NOT_DATA.search(path) or path.startswith(state.folder.notes))
+    is_ours = path.startswith(process.folder.notes)
+    return not (_NOT_DATA.search(path) or is_ours or descriptors.is_tensor_file(path))
 
 
 def _leads_to(path: Any, dir_fd: int | None, follow: bool, real: str) -> bool:
@@ -90,14 +91,9 @@ def _leads_to(path: Any, dir_fd: int | None, follow: bool, real: str) -> bool:
 
 
 def _path_of(descriptor: int) -> str:
-    if sys.platform == "darwin":
-        import fcntl
-
-        real = os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
-    else:
-        real = posix.readlink(f"/proc/self/fd/{descriptor}")
+    real = descriptors.real_path(descriptor)
     recorded, seen = _opened_as.get(descriptor, ("", ""))
-    return seen if recorded == real else layer.as_seen(real)
+    return seen if recorded == real else layer().as_seen(real)
 
 
 def _os_open(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
@@ -106,12 +102,12 @@ def _os_open(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = N
         note_read(path)
     if flags & _WRITING:
         seen = resolved(path, dir_fd, follow)
-        if layer.passes_through(seen):
+        if layer().admits(seen) if flags & os.O_CREAT else layer().passes_through(seen):
             real = seen
         elif flags & os.O_EXCL and flags & os.O_CREAT:
-            real = layer.for_creating(seen)
-        elif flags & os.O_CREAT or layer.exists(seen):
-            real = layer.for_writing(seen, keep_content=not flags & os.O_TRUNC)
+            real = layer().for_creating(seen)
+        elif flags & os.O_CREAT or layer().exists(seen):
+            real = layer().for_writing(seen, keep_content=not flags & os.O_TRUNC)
         else:
             raise error(errno.ENOENT, seen)
         return posix.open(real, flags, mode)
@@ -151,15 +147,15 @@ def _changing(name: str, follows: bool = True) -> Callable[..., Any]:
     def change(path: Any, *args: Any, **kwargs: Any) -> Any:
         follow = kwargs.get("follow_symlinks", follows)
         seen = resolved(path, kwargs.pop("dir_fd", None), follow)
-        if not seen.startswith("/") or layer.passes_through(seen):
+        if not seen.startswith("/") or layer().passes_through(seen):
             return real(path if isinstance(path, int) else seen, *args, **kwargs)
-        mode = mode_of(layer.locate(seen))
+        mode = mode_of(layer().locate(seen))
         if not mode and isinstance(path, int):
             return real(path, *args, **kwargs)  # a file that has no name any more
         if not mode:
             raise error(errno.ENOENT, seen)
         if stat.S_ISREG(mode):
-            return real(layer.for_writing(seen, keep_content=True), *args, **kwargs)
+            return real(layer().for_writing(seen, keep_content=True), *args, **kwargs)
         return None
 
     return change
@@ -176,31 +172,33 @@ def _creating(name: str) -> Callable[..., Any]:
 
 def _new(path: Any, dir_fd: int | None) -> str:
     seen = resolved(path, dir_fd, follow=False)
-    return seen if layer.passes_through(seen) else layer.for_creating(seen)
+    return seen if layer().admits(seen) else layer().for_creating(seen)
 
 
 def _mkdir(path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
     seen = resolved(path, dir_fd, follow=False)
-    (posix.mkdir if layer.passes_through(seen) else layer.make_folder)(seen, mode)
+    (posix.mkdir if layer().admits(seen) else layer().make_folder)(seen, mode)
 
 
 def _remove(folder: bool, path: Any, *, dir_fd: int | None = None) -> None:
     seen = resolved(path, dir_fd, follow=False)
-    if layer.passes_through(seen):
+    if layer().passes_through(seen):
         (posix.rmdir if folder else posix.unlink)(seen)
     else:
-        layer.remove(seen, folder)
+        layer().remove(seen, folder)
 
 
 def _rename(
     src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None
 ) -> None:
     source, target = resolved(src, src_dir_fd, False), resolved(dst, dst_dir_fd, False)
-    free_source, free_target = layer.passes_through(source), layer.passes_through(target)
+    free_source = layer().passes_through(source)
+    # A cache takes in only new files. Renaming one of its own would leave a real copy behind.
+    free_target = layer().admits(target) if free_source else layer().passes_through(target)
     if free_source and free_target:
         posix.rename(source, target)
     elif not free_source and not free_target:
-        layer.rename(source, target)
+        layer().rename(source, target)
     else:
         _move_by_copy(source, target)
 
@@ -226,19 +224,19 @@ def _symlink(
 
 def _link(src: Any, dst: Any, **kwargs: Any) -> None:
     source = resolved(src, kwargs.get("src_dir_fd"))
-    if not layer.exists(source):
+    if not layer().exists(source):
         raise error(errno.ENOENT, source)
     # A hard link to a real file would let later writes reach it.
     posix.link(writable(source, keep_content=True), _new(dst, kwargs.get("dst_dir_fd")))
 
 
 def _merged_names(path: Any) -> list[Any] | None:
-    if layer.is_empty():
+    if layer().is_empty():
         return None
     folder = resolved(path)
-    if not layer.is_touched(folder):
+    if not layer().is_touched(folder):
         return None
-    names = layer.names_in(folder)
+    names = layer().names_in(folder)
     return [os.fsencode(name) for name in names] if isinstance(path, bytes) else names
 
 
@@ -257,7 +255,7 @@ def _scandir(path: Any = None) -> Any:
 
 
 def _getcwd() -> str:
-    return layer.as_seen(posix.getcwd())
+    return layer().as_seen(posix.getcwd())
 
 
 class _Builtin:
@@ -325,12 +323,14 @@ def _supplying(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)
     except FileNotFoundError:
         is_named = args and isinstance(args[0], (str, os.PathLike))
-        if not is_named or not supply_missing(os.fsdecode(args[0])):
+        if not is_named or not events.file_missing.ask(os.fsdecode(args[0])):
             raise
     return call(*args, **kwargs)
 
 
 def install() -> None:
+    """Not a `Patch`: if this fails, the job must not start at all."""
+    layer()
     opening = functools.partial(_supplying, _open)
     swaps = {id(_real_open): _Builtin("io", "open", _real_open, opening)}
     for name, call in _replacements().items():
@@ -350,7 +350,7 @@ def install() -> None:
         for name, value in list(getattr(holder, "__dict__", {}).items()):
             if id(value) in swaps:
                 setattr(holder, name, swaps[id(value)])
-    if not state.plan.landlock:
+    if not process.plan.landlock:
         sys.addaudithook(_refuse_escaped_write)
 
 
@@ -361,5 +361,5 @@ def _refuse_escaped_write(event: str, args: tuple[Any, ...]) -> None:
     if sys._getframe(1).f_globals.get("__name__") in (__name__, Layer.__module__):
         return
     path = os.path.abspath(os.fsdecode(args[0]))
-    if not layer.passes_through(path) and not path.startswith(state.folder.root):
+    if not layer().admits(path) and not path.startswith(process.folder.root):
         raise Denied(errno.EACCES, "ddpdoctor's guard cannot divert this write", path)

@@ -5,29 +5,30 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-from .. import state
-from ..hooks import wrap
+from ..core import patching
+from ..core.patching import wrap
+from ..core.process import process
 from . import files
 from .layer import mode_of
 
 
 class _LayerFinder:
-    """Asked last, so a module that really exists is never replaced."""
+    """It is the last finder to be asked, so a module that really exists is never replaced."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: Any = None
     ) -> ModuleSpec | None:
-        if files.layer.is_empty():
+        if files.layer().is_empty():
             return None
         copies = []
         for folder in sys.path if path is None else path:
             with contextlib.suppress(OSError, TypeError):
-                copies.append(state.folder.layer + files.resolved(folder or "."))
+                copies.append(process.folder.layer + files.resolved(folder or "."))
         spec = PathFinder.find_spec(name, list(filter(mode_of, copies)))
-        # Any folder would pass for a namespace package: wandb/ for the library, say.
+        # Any output folder would pass for a namespace package, even one named after a library.
         return spec if spec is not None and spec.origin else None
 
 
@@ -42,4 +43,4 @@ def _get_data(real: Callable[[Any, str], bytes], loader: Any, path: str) -> byte
 
 def install() -> None:
     sys.meta_path.append(_LayerFinder())
-    wrap(SourceFileLoader, "get_data", _get_data)
+    patching.install(wrap("importlib.machinery", "SourceFileLoader.get_data", _get_data))

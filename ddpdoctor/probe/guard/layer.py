@@ -12,8 +12,9 @@ import os
 import posix
 import stat
 import threading
-from collections.abc import Callable
 from posixpath import basename, dirname, join
+
+from ..core import events
 
 _COPY_LIMIT = 1 << 30
 _MAX_LINKS = 40
@@ -41,19 +42,19 @@ def mode_of(real: str | None) -> int:
 
 
 class Layer:
-    """Paths that go in and out of its methods are as the job sees them, unless named `real`."""
+    """Its methods take and return paths as the job sees them, except those named `real`."""
 
-    def __init__(self, root: str, journal: str, writable: list[str]) -> None:
+    def __init__(self, root: str, journal: str, writable: list[str], caches: list[str]) -> None:
         self._root = root
-        self._writable = writable
+        self._writable, self._caches = writable, caches
+        # What the job has really made in a download cache.
+        self._added: set[str] = set()
         self._journal = posix.open(journal, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         self._read_up_to = 0
         # Where a path's original content is: elsewhere after a rename, None after a deletion.
         self._origins: dict[str, str | None] = {}
         self._touched_folders: set[str] = set()
         self._resolved_folders: dict[str, str] = {}
-        self.on_overwrite: Callable[[str], None] = lambda path: None
-        self.on_rename: Callable[[str], None] = lambda target: None
         self._new_lock()
         os.register_at_fork(after_in_child=self._new_lock)
 
@@ -61,14 +62,34 @@ class Layer:
         self._lock = threading.RLock()
 
     def is_empty(self) -> bool:
+        """Also takes in what other processes of the job have changed since the last look."""
         if posix.fstat(self._journal).st_size > self._read_up_to:
             self._catch_up()
         return not self._read_up_to
 
     def passes_through(self, path: str) -> bool:
-        if any(is_within(path, folder) for folder in self._writable):
+        """Whether changes to this path are really made."""
+        if any(is_within(path, folder) for folder in self._writable) or self._was_added(path):
             return True
         return not path.startswith("/dev/shm/") and _is_kernel_path(path)
+
+    def admits(self, path: str) -> bool:
+        """For a path that is about to be created: a new one in a download cache passes through."""
+        if self.passes_through(path):
+            return True
+        if not any(is_within(path, cache) for cache in self._caches):
+            return False
+        is_new = self.locate(path) == path and not mode_of(path) and mode_of(dirname(path))
+        if is_new:
+            self._log("add", path)
+        return bool(is_new)
+
+    def _was_added(self, path: str) -> bool:
+        while self._added and path != dirname(path):
+            if path in self._added:
+                return True
+            path = dirname(path)
+        return False
 
     def as_seen(self, real: str) -> str:
         return (real[len(self._root) :] or "/") if is_within(real, self._root) else real
@@ -120,7 +141,7 @@ class Layer:
         """The real path at which the job may create or change this file."""
         real = self._copy_for_writing(path, keep_content)
         if not keep_content:
-            self.on_overwrite(path)
+            events.file_overwritten.emit(path)
         return real
 
     def _copy_for_writing(self, path: str, keep_content: bool) -> str:
@@ -178,7 +199,7 @@ class Layer:
         elif mode_of(self._root + target):
             self.remove(target, stat.S_ISDIR(mode))
         self._log("move", target, source)
-        self.on_rename(target)
+        events.file_renamed.emit(target)
 
     def _origin(self, path: str) -> str | None:
         ancestor = path
@@ -217,6 +238,9 @@ class Layer:
             self._resolved_folders = {}
 
     def _apply(self, action: str, path: str, source: str = "") -> None:
+        if action == "add":
+            self._added.add(path)
+            return
         self._touch(path if action == "folder" else dirname(path))
         if action == "delete":
             self._origins[path] = None

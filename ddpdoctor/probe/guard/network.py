@@ -8,17 +8,20 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from ...evidence.job import Refusal
-from .. import frames, state
-from ..hooks import when_imported, wrap
+from ..core import frames, patching
+from ..core.patching import Call, wrap
+from ..core.process import process
+from ..core.registry import Registry
 from .layer import Denied
 
-Call = Callable[..., Any]
 # Services that are read by POST.
-_READING_POST = re.compile(r"oauth|/token\b|/paths-info/|/_search\b|/objects/batch|upload-pack")
+_READING_POST = re.compile(r"oauth|/token\b|/_search\b|/objects/batch|upload-pack")
+# Parts of URLs whose method misleads: a POST that only reads, and a GET that leads to an upload.
+READING_POSTS: Registry[str] = Registry()
+UPLOADING_GETS: Registry[str] = Registry()
 _INSTANCE_TOKEN = "/latest/api/token"
 
 
@@ -34,18 +37,23 @@ def is_loopback(host: Any) -> bool:
     return address.is_loopback or address.is_unspecified
 
 
-def _refuses(method: str, host: str, target: str) -> bool:
+def refuses(method: str, host: str, target: str) -> bool:
+    """Whether a request must not be sent. If so, the refusal is recorded."""
     method = method.upper()
-    if method not in ("PUT", "POST", "PATCH", "DELETE") or target.endswith(_INSTANCE_TOKEN):
+    is_write = method in ("PUT", "POST", "PATCH", "DELETE") or any(
+        part in target for part in UPLOADING_GETS
+    )
+    if not is_write or target.endswith(_INSTANCE_TOKEN):
         return False
     # A dataset that posts while it loads a sample is asking for data.
-    if method == "POST" and (state.is_loading() or _READING_POST.search(target)):
+    is_query = _READING_POST.search(target) or any(part in target for part in READING_POSTS)
+    if method == "POST" and (process.is_loading() or is_query):
         return False
-    state.emit(Refusal("upload", f"{method} to {host}", frames.caller()))
+    process.emit(Refusal("upload", f"{method} to {host}", frames.caller()))
     return True
 
 
-def _answer(method: str) -> bytes:
+def answer(method: str) -> bytes:
     return b"{}" if method.upper() == "POST" else b""
 
 
@@ -54,7 +62,7 @@ def _sink(method: str) -> Any:
     import socket
 
     near, far = socket.socketpair()
-    body = _answer(method)
+    body = answer(method)
     far.sendall(b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: %d\r\n\r\n" % len(body))
     far.sendall(body)
 
@@ -68,69 +76,26 @@ def _sink(method: str) -> Any:
 
 
 def _http_request(real: Call, self: Any, method: str, url: str, *args: Any, **kwargs: Any) -> Any:
-    if _refuses(method, self.host, url):
+    if refuses(method, self.host, url):
         if self.sock is not None:
             self.sock.close()
         self.sock = _sink(method)
     return real(self, method, url, *args, **kwargs)
 
 
-def _patch_httpx(httpx: Any) -> None:
-    def stand_in(request: Any) -> Any:
-        if _refuses(request.method, request.url.host, request.url.path):
-            return httpx.Response(200, content=_answer(request.method))
-        return None
-
-    async def send_async(real: Call, self: Any, request: Any) -> Any:
-        return stand_in(request) or await real(self, request)
-
-    def send(real: Call, self: Any, request: Any) -> Any:
-        return stand_in(request) or real(self, request)
-
-    wrap(httpx.HTTPTransport, "handle_request", send)
-    wrap(httpx.AsyncHTTPTransport, "handle_async_request", send_async)
-
-
-def _aiohttp_request(real: Call, self: Any, method: str, url: Any, **kwargs: Any) -> Any:
-    from urllib.parse import urlsplit
-
-    parts = urlsplit(str(url))
-    if _refuses(method, parts.hostname or "a server", parts.path):
-        raise Denied(errno.EACCES, f"ddpdoctor's guard refused a {method} request")
-    return real(self, method, url, **kwargs)
-
-
 def _send_mail(real: Call, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    state.emit(Refusal("upload", "an e-mail", frames.caller()))
+    process.emit(Refusal("upload", "an e-mail", frames.caller()))
     return {}
 
 
-def _turning_off(tracker: str, **settings: Any) -> Call:
+def turning_off(tracker: str, **settings: Any) -> Call:
+    """A wrapper for the call that starts a tracker, which gets these settings."""
+
     def call(real: Call, *args: Any, **kwargs: Any) -> Any:
-        state.emit(Refusal("tracker", f"{tracker} (turned off)", frames.caller()))
+        process.emit(Refusal("tracker", f"{tracker} (turned off)", frames.caller(), tracker))
         return real(*args, **{**kwargs, **settings})
 
     return call
-
-
-def _patch_wandb(wandb: Any) -> None:
-    def make_folder(real: Call, /, *args: Any, **kwargs: Any) -> Any:
-        """Jobs save checkpoints there, and a run that is turned off does not make it."""
-        run = real(*args, **kwargs)
-        with contextlib.suppress(AttributeError, OSError, TypeError):
-            os.makedirs(run.dir, exist_ok=True)
-        return run
-
-    wrap(wandb, "init", _turning_off("wandb", mode="disabled"))
-    wrap(wandb, "init", make_folder)
-    wrap(wandb, "login", lambda real, *args, **kwargs: True)
-
-
-def _patch_mlflow(mlflow: Any) -> None:
-    def keep_local(real: Call, uri: Any) -> None:
-        state.emit(Refusal("tracker", "mlflow (logs to scratch)", frames.caller()))
-
-    wrap(mlflow, "set_tracking_uri", keep_local)
 
 
 def _refuse_connection(event: str, args: tuple[Any, ...]) -> None:
@@ -141,17 +106,14 @@ def _refuse_connection(event: str, args: tuple[Any, ...]) -> None:
     else:
         return
     if not is_loopback(host):
-        state.emit(Refusal("connection", os.fsdecode(host), frames.caller()))
+        process.emit(Refusal("connection", os.fsdecode(host), frames.caller()))
         raise Denied(errno.ENETUNREACH, f"--offline refused a connection to {host}")
 
 
 def install() -> None:
-    when_imported("http.client", lambda m: wrap(m.HTTPConnection, "putrequest", _http_request))
-    when_imported("httpx", _patch_httpx)
-    when_imported("aiohttp", lambda m: wrap(m.ClientSession, "_request", _aiohttp_request))
-    when_imported("smtplib", lambda m: wrap(m.SMTP, "sendmail", _send_mail))
-    when_imported("wandb", _patch_wandb)
-    when_imported("swanlab", lambda m: wrap(m, "init", _turning_off("swanlab", mode="disabled")))
-    when_imported("mlflow", _patch_mlflow)
-    if state.plan.offline:
+    patching.install(
+        wrap("http.client", "HTTPConnection.putrequest", _http_request),
+        wrap("smtplib", "SMTP.sendmail", _send_mail),
+    )
+    if process.plan.offline:
         sys.addaudithook(_refuse_connection)

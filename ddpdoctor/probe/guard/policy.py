@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 
-from ...evidence.commands import REFUSABLE
+from ...evidence.job import RefusalKind
+from ...protocol.commands import REFUSABLE
+from ..core.registry import Registry
 
+# Uses of a library's own program that only read, as the program's name and its verb.
+READING_COMMANDS: Registry[tuple[str, str]] = Registry()
 _READING_VERBS = {
     "git": "status log diff show describe rev-parse rev-list ls-files ls-tree ls-remote cat-file "
     "symbolic-ref show-ref for-each-ref name-rev merge-base diff-index check-ignore version "
     "blame grep clone",
     "scontrol": "show",
     "kubectl": "get describe version",
-    "hf": "download",
-    "huggingface-cli": "download",
     "gsutil": "ls cat stat du",
     "rclone": "ls cat lsf",
     **dict.fromkeys(("pip", "pip3", "conda", "mamba", "micromamba"), "list show freeze info"),
@@ -26,10 +28,10 @@ _SENDS_DATA = re.compile(
 _REMOTE = re.compile(r"[\w.@-]+:")
 
 
-def refusal_kind(name: str, arguments: list[str]) -> str:
+def refusal_kind(name: str, arguments: list[str]) -> RefusalKind | None:
     """Why the command must not run, or nothing."""
-    kind = REFUSABLE.get(re.sub(r"^pip3\.\d+$", "pip", name), "")
-    return "" if not kind or _only_reads(name, arguments) else kind
+    kind = REFUSABLE.get(re.sub(r"^pip3\.\d+$", "pip", name))
+    return None if not kind or _only_reads(name, arguments) else kind
 
 
 def _only_reads(name: str, arguments: list[str]) -> bool:
@@ -49,7 +51,7 @@ def _only_reads(name: str, arguments: list[str]) -> bool:
         return arguments[-1] == "-" or not _REMOTE.match(words[-1])
     if name == "aws":
         return words[:2] == ["s3", "ls"]
-    return words[0] in _READING_VERBS.get(name, "").split()
+    return words[0] in _READING_VERBS.get(name, "").split() or (name, words[0]) in READING_COMMANDS
 
 
 def _operands(arguments: list[str]) -> list[str]:

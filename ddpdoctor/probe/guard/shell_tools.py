@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable
 
+from ..core.process import process
 from . import files
+from .layer import is_within
 
 _LONG_FLAGS = {"--parents": "p", "--recursive": "r", "--force": "f", "--verbose": "v"}
 
@@ -33,6 +36,19 @@ def run(name: str, arguments: list[str]) -> int | None:
         print(f"{name}: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+def may_change_a_cache(name: str, arguments: list[str]) -> bool:
+    """Landlock leaves the download caches open, so it would not stop the real program there."""
+    paths = [word.partition("=")[2] if word.startswith("-") else word for word in arguments]
+    paths = [files.resolved(path) for path in paths if path]
+    if name == "cp" and not any(re.match("-[a-zA-Z]*t|--t", word) for word in arguments):
+        paths = paths[-1:]  # the others are only read
+    return name != "mkdir" and any(
+        is_within(path, cache) or is_within(cache, path)
+        for path in paths
+        for cache in process.plan.caches
+    )
 
 
 def _mkdir(flags: str, folders: list[str]) -> None:

@@ -3,83 +3,113 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
-import sys
-import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from ...evidence.measures import Draws
-from .. import frames, holdings, source, values
-from ..holdings import Held
+from ...evidence.measures import Draws, GeneratorKind
+from ..core import frames
+from ..core.registry import Registry
+from ..introspect import source
+from ..introspect.object_graph import Held
 
 _STEPS = 96
 # How far a Mersenne Twister is run forward to see whether one state leads to another.
 _BLOCKS, _BLOCK_BITS = 4000, 624 * 32
 
 
-def _kind(value: Any) -> str:
-    cls = type(value)
-    if issubclass(cls, random.Random):
-        return "" if issubclass(cls, random.SystemRandom) else "python"
-    numpy = sys.modules.get("numpy.random")
-    if numpy and issubclass(cls, (numpy.RandomState, numpy.Generator)):
-        return "legacy" if issubclass(cls, numpy.RandomState) else "numpy"
-    return "torch" if values.type_name(value) == "torch._C.Generator" else ""
+class GeneratorType:
+    kind: GeneratorKind
+    # What users call the global one, if there is one.
+    global_name = ""
+
+    def matches(self, value: Any) -> bool:
+        raise NotImplementedError
+
+    def global_one(self) -> Any:
+        """None where there is none, or its library has not been imported."""
+
+    def position(self, generator: Any) -> tuple[int, Any]:
+        """A digest of the state, and a value that tells drawing from re-seeding.
+
+        That value is one that drawing leaves alone. A Mersenne Twister has none, and gives its
+        whole state instead.
+        """
+        raise NotImplementedError
+
+    def reseed(self, generator: Any, seed: int) -> None:
+        generator.seed(seed)
+
+    def restorer(self, generator: Any) -> Callable[[], object]:
+        """A function that puts the present state back."""
+        return functools.partial(generator.set_state, generator.get_state())
 
 
-def global_ones() -> Iterator[Held]:
-    yield Held("random", random._inst)
-    if "torch" in sys.modules:
-        yield Held("torch", sys.modules["torch"].default_generator)
-    if "numpy.random" in sys.modules:
-        yield Held("numpy.random", sys.modules["numpy.random"].mtrand._rand)
+class _Python(GeneratorType):
+    kind, global_name = "python", "random"
+
+    def matches(self, value: Any) -> bool:
+        cls = type(value)
+        return issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom)
+
+    def global_one(self) -> Any:
+        return random._inst
+
+    def position(self, generator: Any) -> tuple[int, Any]:
+        words = generator.getstate()[1]
+        return hash(words), words
+
+    def restorer(self, generator: Any) -> Callable[[], object]:
+        return functools.partial(generator.setstate, generator.getstate())
 
 
-def owned(roots: dict[str, Any]) -> list[Held]:
-    known = {id(held.value) for held in global_ones()}
-    found = {id(h.value): h for h in reversed(list(holdings.reachable(roots))) if _kind(h.value)}
-    return [held for identity, held in found.items() if identity not in known]
+TYPES: Registry[GeneratorType] = Registry(_Python())
+
+
+class Found(NamedTuple):
+    held: Held
+    type: GeneratorType
+
+    def position(self) -> tuple[int, Any]:
+        return self.type.position(self.held.value)
+
+
+def type_of(value: Any) -> GeneratorType | None:
+    return next((known for known in TYPES if known.matches(value)), None)
+
+
+def global_ones() -> list[Found]:
+    found = (Found(Held(known.global_name, known.global_one()), known) for known in TYPES)
+    return [each for each in found if each.held.value is not None]
+
+
+def owned(roots: dict[str, Any]) -> list[Found]:
+    """Those that loading can reach, apart from the global ones."""
+    known = {id(each.held.value) for each in global_ones()}
+    found = {
+        id(held.value): Found(held, its_type)
+        for held in reversed(list(source.reachable(roots)))
+        if (its_type := type_of(held.value))
+    }
+    return [each for identity, each in found.items() if identity not in known]
 
 
 @contextlib.contextmanager
 def global_states_kept() -> Iterator[None]:
     """Ranks run different trials, and may count on drawing the same numbers afterwards."""
-    restoring = []
-    for generator in (held.value for held in global_ones()):
-        getter, setter = (
-            ("getstate", "setstate") if _kind(generator) == "python" else ("get_state", "set_state")
-        )
-        restoring.append((getattr(generator, setter), getattr(generator, getter)()))
+    restorers = [each.type.restorer(each.held.value) for each in global_ones()]
     try:
         yield
     finally:
-        for restore, saved in restoring:
-            restore(saved)
+        for restore in restorers:
+            restore()
 
 
-def reseed(generators: list[Held], seed: int) -> None:
-    for generator in (held.value for held in (*global_ones(), *generators)):
-        if _kind(generator) == "numpy":
-            generator.bit_generator.state = type(generator.bit_generator)(seed).state
-        else:
-            (generator.manual_seed if _kind(generator) == "torch" else generator.seed)(seed)
-
-
-def _state(generator: Any) -> tuple[int, Any]:
-    """A digest of the state; and what only re-seeding changes, or else the Twister's words."""
-    kind = _kind(generator)
-    if kind == "torch":
-        with values.plain_torch():
-            return values.digest(generator.get_state()), generator.initial_seed()
-    if kind == "python":
-        words = generator.getstate()[1]
-        return hash(words), words
-    state = generator.get_state(legacy=False) if kind == "legacy" else generator.bit_generator.state
-    inner = state["state"]
-    if state["bit_generator"] == "MT19937":
-        return zlib.crc32(inner["key"], inner["pos"]), (*inner["key"].tolist(), inner["pos"])
-    return values.digest(state), inner.get("inc", object())
+def reseed(seed: int, others: Sequence[Found] = ()) -> None:
+    """The global ones, and these."""
+    for each in (*global_ones(), *others):
+        each.type.reseed(each.held.value, seed)
 
 
 def _leads_to(earlier: Any, later: Any) -> bool:
@@ -95,9 +125,9 @@ def _leads_to(earlier: Any, later: Any) -> bool:
 
 
 class _Followed:
-    def __init__(self, held: Held, is_global: bool) -> None:
-        self.held, self.is_global = held, is_global
-        self.start, self.origin = _state(held.value)
+    def __init__(self, generator: Found, is_global: bool) -> None:
+        self.generator, self.held, self.is_global = generator, generator.held, is_global
+        self.start, self.origin = generator.position()
         self.last = self.start
         self.continues: bool | None = None
         self.steps: list[tuple[Any, int]] = []
@@ -115,16 +145,16 @@ class Follower:
         # What another thread draws meanwhile would pass for the dataset's.
         shared = () if frames.is_user_code_in_another_thread() else global_ones()
         for is_global, found in ((True, shared), (False, owned(self._roots))):
-            for held in found:
-                if id(held.value) not in self._followed:
-                    self._followed[id(held.value)] = _Followed(held, is_global)
+            for each in found:
+                if id(each.held.value) not in self._followed:
+                    self._followed[id(each.held.value)] = _Followed(each, is_global)
 
     def step(self, index: Any) -> None:
         self._steps += 1
         if self._steps > _STEPS:
             return
         for entry in self._followed.values():
-            digest, origin = _state(entry.held.value)
+            digest, origin = entry.generator.position()
             if digest != entry.last:
                 if entry.continues is None:
                     entry.continues = _leads_to(entry.origin, origin)
@@ -141,7 +171,7 @@ class Follower:
                 drawn.append(
                     Draws(
                         entry.held.path,
-                        _kind(entry.held.value),
+                        entry.generator.type.kind,
                         entry.is_global,
                         entry.start if entry.continues else None,
                         [index for index, _ in entry.steps],

@@ -10,13 +10,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...evidence import pulse
 from ...evidence.base import Frame
 from ...evidence.measures import Fingerprint, Holding, Inspected, Mutation, Ordering
-from .. import frames, holdings, source, state, values
-from ..holdings import Held
+from ...protocol import heartbeat
+from ..core import frames
+from ..core.process import process
+from ..introspect import object_graph, source, values
+from ..introspect.object_graph import Held
+from ..introspect.values import length_of
+from ..lifecycle.children import WORKER_FUNCTIONS
 from . import generators, inventory
-from .subject import leaf_datasets, length_of
+from .tracked_loader import leaf_datasets
 
 _SAMPLES = 6
 _SECONDS = 1.5
@@ -36,14 +40,14 @@ def run(trial: str, loader: str, dataset: Any, collate: Callable[[Any], Any]) ->
     # An index that the sampler never draws may be invalid; real failures show in the matrix.
     with contextlib.suppress(Exception), _sampling_lines() as lines:
         inspection = _Inspection(dataset, leaf, collate, result)
-        if state.world_size > 1:
+        if process.world_size > 1:
             inspection.note_orders()
         inspection.load_each(indexes)
     if lines:
         (place, hits), total = Counter(lines).most_common(1)[0], len(lines)
         result.busiest, result.busiest_share = Frame(*place, user=True), hits / total
-    state.pulse().beat(pulse.IDLE)
-    state.emit(result)
+    process.heartbeat().beat(heartbeat.IDLE)
+    process.emit(result)
 
 
 @contextlib.contextmanager
@@ -54,7 +58,7 @@ def _sampling_lines() -> Iterator[list[tuple[str, int, str]]]:
     def sample() -> None:
         while not done.wait(_SAMPLING_SECONDS):
             stack = frames.stack(sys._current_frames()[loading])
-            entered = [n for n, frame in enumerate(stack) if frame.function == "_worker_loop"]
+            entered = [n for n, frame in enumerate(stack) if frame.function in WORKER_FUNCTIONS]
             inside = [frame for frame in stack[entered[-1] if entered else 0 :] if frame.user]
             lines.extend((frame.file, frame.line, frame.function) for frame in inside[-1:])
 
@@ -75,10 +79,10 @@ class _Inspection:
         self._sample_bytes = 0
 
     def _containers(self) -> list[Held]:
-        """Those that an object holds directly, as opposed to the items in them."""
+        """The arrays, lists and dicts that an object holds directly, and not the items in those."""
         return [
             held
-            for held in holdings.walk(self._roots)
+            for held in object_graph.walk(self._roots)
             if values.is_array(held.value) or isinstance(held.value, (list, tuple, dict))
             if held.attribute or (held.parent and (length_of(held.parent.value) or 0) < 16)
         ] or [Held("dataset", self._leaf)] * isinstance(self._leaf, list)
@@ -86,7 +90,7 @@ class _Inspection:
     def note_orders(self) -> None:
         for held in self._containers():
             if length_of(held.value) == self._result.length <= _MAX_ORDERED:
-                state.pulse().beat(pulse.START)
+                process.heartbeat().beat(heartbeat.START)
                 items = held.value.tolist() if _is_flat(held.value) else held.value
                 digests = [values.quick_digest(item) for item in items]
                 store = source.stored_at(held)
@@ -117,8 +121,8 @@ class _Inspection:
             self._result.caches.append(cache)
 
     def _load(self, index: int, seed: int) -> list[int]:
-        state.pulse().beat(pulse.SAMPLE, index)
-        generators.reseed(self._generators, seed)
+        process.heartbeat().beat(heartbeat.SAMPLE, index)
+        generators.reseed(seed, self._generators)
         sample = self._leaf[index]
         fields = values.parts(sample, 8) or [("", sample)]
         digests = [values.digest(field, whole=True) for _, field in fields]
@@ -136,7 +140,7 @@ class _Inspection:
             if has_row:
                 digest = values.digest(value[index], whole=True)
             elif values.is_array(value) and values.byte_size(value) > 2 * self._sample_bytes:
-                # No larger than a sample, it would be a scratch buffer.
+                # An array that is hardly larger than a sample is a scratch buffer, and may change.
                 digest = values.digest(value, whole=values.byte_size(value) <= _WHOLE_ARRAY_BYTES)
             digests.append(digest)
         return digests
@@ -148,7 +152,7 @@ class _Inspection:
         containers = self._containers()
         untouched = self._stored(containers, index)
         first = self._load(index, _SAME_SEED)
-        read = state.pulse().files()
+        read = process.heartbeat().files()
         snapshots = [self._stored(containers, index)]
         error = ""
         try:
@@ -167,7 +171,7 @@ class _Inspection:
     def _mutation(self, held: Held, index: int, error: str) -> Mutation:
         value = held.value
         is_shared = getattr(value, "mode", "") in ("r+", "w+") or (
-            values.is_tensor(value) and value.is_shared() and self._is_forked()
+            values.is_shared(value) and self._is_forked()
         )
         overlaps = values.is_array(value) and not self._has_rows(value)
         place = source.in_place_change(type(self._leaf))
@@ -175,8 +179,8 @@ class _Inspection:
 
     @staticmethod
     def _is_forked() -> bool:
-        """Spawning shares every tensor, but a job that forks does not."""
-        return state.trial is not None and state.trial.method == "fork"
+        """Spawning puts every tensor in shared memory, so only a forked worker can tell."""
+        return process.trial is not None and process.trial.method == "fork"
 
 
 def _is_flat(value: Any) -> bool:

@@ -10,9 +10,9 @@ from types import FunctionType
 from typing import Any
 
 from ...evidence.measures import Holding, Inventory
-from .. import adapters, descriptors, holdings, source, values
-from ..devices import marks
-from .subject import Subject
+from ..introspect import descriptors, object_graph, source, value_types, values
+from . import adapters
+from .tracked_loader import TrackedLoader
 
 _WORTH_NAMING = 1 << 20
 _MANY = 1000
@@ -21,14 +21,14 @@ _MAX_DEPTH = 6
 _EPOCH = re.compile(r"epoch(?!s)", re.I)
 
 
-def take(subject: Subject) -> Inventory:
-    stock = Inventory(subject.key, [])
+def take(tracked: TrackedLoader) -> Inventory:
+    stock = Inventory(tracked.key, [])
     stock.open_file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     stock.open_files = descriptors.count()
-    stock.shares_by_descriptor = adapters.of(subject.loader).shares_by_descriptor()
-    stock.tracks_epoch = subject.built_in_epoch
+    stock.shares_by_descriptor = adapters.of(tracked.loader).shares_by_descriptor()
+    stock.tracks_epoch = tracked.built_in_epoch
     measured: set[int] = set()
-    for held in holdings.walk(holdings.loader_roots(subject.loader)):
+    for held in object_graph.walk(object_graph.loader_roots(tracked.loader)):
         names = [*values.attributes(held.value), *vars(type(held.value))]
         if isinstance(held.value, FunctionType):
             names += [*held.value.__code__.co_names, *held.value.__code__.co_freevars]
@@ -44,42 +44,32 @@ def take(subject: Subject) -> Inventory:
     return stock
 
 
-def _measure(held: holdings.Held) -> Holding | None:
-    value = held.value
-    if values.is_tensor(value) and (device := marks.device_of(value)) is not None:
+def _measure(held: object_graph.Held) -> Holding | None:
+    value, array = held.value, value_types.array_type(held.value)
+    if (device := values.device_of(value)) is not None:
         return Holding(held.path, "device", values.byte_size(value), device=str(device))
-    if values.is_ndarray(value) and value.dtype.hasobject:
-        kind, size, count = "objects", _total_size(value.reshape(-1)), value.size
-    elif values.is_array(value):
-        is_mapped = values.is_ndarray(value) and _is_mapped(value)
-        kind = "tensor" if values.is_tensor(value) else "memmap" if is_mapped else "array"
-        size, count = values.byte_size(value), 0
+    if values.holds_objects(value):
+        found = Holding(held.path, "objects", _total_size(value.reshape(-1)), value.size)
+    elif array is not None:
+        found = Holding(held.path, array.holding_kind(value), array.byte_size(value))
     elif isinstance(value, (list, tuple, dict, set)) and len(value) >= _MANY:
-        kind, size, count = "objects", _deep_size(value, set(), 0), len(value)
+        found = Holding(held.path, "objects", _deep_size(value, set(), 0), len(value))
     else:
         return None
-    return Holding(held.path, kind, size, count) if size >= _WORTH_NAMING else None
+    return found if found.size >= _WORTH_NAMING else None
 
 
 def payload_size(value: Any) -> int:
-    """Of a sample, the data of its arrays and images included."""
+    """The bytes that a sample takes, with the data of its arrays and images."""
     total = 0
     for _, leaf in values.leaves(value):
-        if values.is_image(leaf):
-            total += leaf.width * leaf.height * len(leaf.getbands())
-        else:
-            total += values.byte_size(leaf) if values.is_array(leaf) else sys.getsizeof(leaf)
+        known = value_types.image_type(leaf) or value_types.array_type(leaf)
+        total += known.byte_size(leaf) if known else sys.getsizeof(leaf)
     return total
 
 
-def _is_mapped(array: Any) -> bool:
-    while values.is_ndarray(array):
-        array = array.base
-    return type(array).__name__ == "mmap"
-
-
 def _total_size(items: Any, seen: set[int] | None = None, depth: int = 0) -> int:
-    """From an even sample. An object that many items share is counted about once."""
+    """Estimated from evenly spread items. An object that many share counts about once."""
     seen = set() if seen is None else seen
     if not len(items):
         return 0
@@ -87,7 +77,7 @@ def _total_size(items: Any, seen: set[int] | None = None, depth: int = 0) -> int
     is_indexed = hasattr(items, "__getitem__")
     sample = list(items[::step] if is_indexed else islice(items, _SAMPLED))
     sizes = [_deep_size(item, seen, depth + 1) for item in sample]
-    # The first of a long run are charged with what all of them share.
+    # What all items share is counted with the first ones, so only the later half is typical.
     settled = sizes[len(sizes) // 2 :] if len(items) > len(sizes) else sizes
     return sum(settled) * len(items) // len(settled)
 
@@ -97,7 +87,7 @@ def _deep_size(value: Any, seen: set[int], depth: int) -> int:
         return 0
     seen.add(id(value))
     if values.is_array(value):
-        return 128  # its header: the data carries no reference counts
+        return 128  # only its header is copied on write, as its data has no reference counts
     size = -(-sys.getsizeof(value) // 16) * 16
     if depth >= _MAX_DEPTH:
         return size

@@ -7,120 +7,120 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from ...evidence.job import Gap
+from ...evidence.job import NotExamined
 from ...evidence.loaders import Loader, Trial, TrialEnded
-from .. import adapters, state
-from . import inventory, sampling, trial
-from .subject import Subject, leaf_datasets, stored_worker_count
+from ..core.process import process
+from . import adapters, inventory, sampling, trial
+from .tracked_loader import TrackedLoader, leaf_datasets, stored_worker_count
 
-_WORKER_OVERHEAD = 300 << 20  # a fresh interpreter with torch in it
+_WORKER_OVERHEAD = 300 << 20  # a fresh interpreter with a framework in it
 _WORKERS_PER_CPU = 2
 # Datasets that have loaded samples in this process, and so may have opened their handles.
 _used_here: dict[int, Any] = {}
 
 
-def begin(subject: Subject, facts: Loader) -> None:
+def begin(tracked: TrackedLoader, facts: Loader) -> None:
     """Announce the loader, and run its trials with workers."""
-    stock = inventory.take(subject)
-    facts.trials = _plan(subject, facts)
-    state.emit(facts)
-    state.emit(stock)
-    drawn = sampling.walk(subject, facts)
+    stock = inventory.take(tracked)
+    facts.trials = _plan(tracked, facts)
+    process.emit(facts)
+    process.emit(stock)
+    drawn = sampling.walk(tracked, facts)
     if drawn is None:
         return
-    if drawn and state.world_size > 1:
-        sampling.report_for_ranks(subject, drawn)
+    if drawn and process.world_size > 1:
+        sampling.report_for_ranks(tracked, drawn)
     copied = sum(h.size for h in stock.holdings if h.kind in ("objects", "array", "memmap"))
     for cell in facts.trials:
         # The parent holds the pickle while each worker holds it and what it unpacks to.
         needed = copied * (2 * cell.workers + 1)
-        if cell.workers and cell.method != "fork" and needed > state.plan.free_memory:
+        if cell.workers and cell.method != "fork" and needed > process.plan.free_memory:
             reason = "a copy of the dataset for each worker would not fit in memory"
-            state.emit(TrialEnded(cell, "skipped", reason=reason))
+            process.emit(TrialEnded(cell, "skipped", reason=reason))
         else:
-            subject.waiting.append(cell)
-    if any(cell.method == "forkserver" and _is_due(cell) for cell in subject.waiting):
+            tracked.waiting.append(cell)
+    if any(cell.method == "forkserver" and _is_due(cell) for cell in tracked.waiting):
         _warm_fork_server(facts.framework)
-    for cell in [cell for cell in subject.waiting if cell.workers]:
-        run(subject, cell)
-    for extra in _follow_ups(subject, facts):
+    for cell in [cell for cell in tracked.waiting if cell.workers]:
+        run(tracked, cell)
+    for extra in _follow_ups(tracked, facts):
         if _is_due(extra):
-            trial.run(subject, extra)
+            trial.run(tracked, extra)
 
 
-def _follow_ups(subject: Subject, facts: Loader) -> Iterator[Trial]:
+def _follow_ups(tracked: TrackedLoader, facts: Loader) -> Iterator[Trial]:
     """Trials for the faults that raise no error, made with workers that are known to work."""
-    outcomes = {**state.plan.settled, **subject.outcomes}
+    outcomes = {**process.plan.settled, **tracked.outcomes}
     working = [cell for cell in facts.trials if cell.workers and outcomes.get(cell.id) == "ok"]
-    own = next((cell for cell in working if cell.own), None)
-    if own and subject.draws_randomness and not facts.persistent:
-        yield Trial(subject.key, state.rank, own.method, own.workers, "next-epoch")
+    own = next((cell for cell in working if cell.as_configured), None)
+    if own and tracked.draws_randomness and not facts.persistent:
+        yield Trial(tracked.key, process.rank, own.method, own.workers, "next-epoch")
     methods = sorted({cell.method or "" for cell in working})  # "fork" and "forkserver" are quick
-    has_peers = state.rank or state.world_size > 1
+    has_peers = process.rank or process.world_size > 1
     if has_peers and not facts.workers and not any(cell.workers for cell in facts.trials):
-        methods = ["fork"]  # the ranks' samples are compared all the same
-    if methods and subject.index_batches:
-        yield Trial(subject.key, state.rank, methods[0], 1, "inspect")
+        methods = ["fork"]  # even without workers, the ranks' samples are compared
+    if methods and tracked.index_batches:
+        yield Trial(tracked.key, process.rank, methods[0], 1, "inspect")
 
 
-def run_waiting(subject: Subject) -> None:
-    for cell in list(subject.waiting):
-        run(subject, cell)
+def run_waiting(tracked: TrackedLoader) -> None:
+    for cell in list(tracked.waiting):
+        run(tracked, cell)
 
 
-def run_own(subject: Subject) -> None:
-    for cell in [cell for cell in subject.waiting if cell.own]:
-        run(subject, cell)
+def run_as_configured(tracked: TrackedLoader) -> None:
+    for cell in [cell for cell in tracked.waiting if cell.as_configured]:
+        run(tracked, cell)
 
 
-def has_own_failed(subject: Subject) -> bool:
-    outcomes = {**state.plan.settled, **subject.outcomes}
-    own = [cell for cell in subject.facts.trials if cell.own] if subject.facts else []
+def has_failed_as_configured(tracked: TrackedLoader) -> bool:
+    outcomes = {**process.plan.settled, **tracked.outcomes}
+    own = [cell for cell in tracked.facts.trials if cell.as_configured] if tracked.facts else []
     return any(outcomes.get(cell.id) in ("error", "crash", "hang") for cell in own)
 
 
-def get_batches(subject: Subject) -> None:
+def get_batches(tracked: TrackedLoader) -> None:
     """Make sure that there are batches for the job's loop, if any trial can deliver them."""
-    assert subject.facts is not None
-    for cell in list(subject.waiting):
-        if cell.own or not subject.batches:
-            run(subject, cell)
-    for cell in subject.facts.trials:
-        if state.plan.settled.get(cell.id) == "ok" and not subject.outcomes.get(cell.id):
-            if subject.batches or subject.batches_are_epoch:
+    assert tracked.facts is not None
+    for cell in list(tracked.waiting):
+        if cell.as_configured or not tracked.batches:
+            run(tracked, cell)
+    for cell in tracked.facts.trials:
+        if process.plan.settled.get(cell.id) == "ok" and not tracked.outcomes.get(cell.id):
+            if tracked.batches or tracked.batches_are_epoch:
                 return
-            trial.run(subject, cell)
+            trial.run(tracked, cell)
 
 
 def _is_due(cell: Trial) -> bool:
-    return cell.id not in state.plan.settled
+    return cell.id not in process.plan.settled
 
 
-def run(subject: Subject, cell: Trial) -> None:
-    assert subject.facts is not None
-    subject.waiting.remove(cell)
+def run(tracked: TrackedLoader, cell: Trial) -> None:
+    assert tracked.facts is not None
+    tracked.waiting.remove(cell)
     if not _is_due(cell):
         return
     if cell.method == "forkserver":
-        _warm_fork_server(subject.facts.framework)
-    leaves = leaf_datasets(subject.loader.dataset)
+        _warm_fork_server(tracked.facts.framework)
+    leaves = leaf_datasets(tracked.loader.dataset)
     was_used_here = all(id(leaf) in _used_here for leaf in leaves)
     if not cell.workers:
         _used_here.update((id(leaf), leaf) for leaf in leaves)
-    trial.run(subject, cell, opened_by_job=was_used_here and not subject.facts.workers)
+    trial.run(tracked, cell, opened_by_job=was_used_here and not tracked.facts.workers)
 
 
-def _plan(subject: Subject, facts: Loader) -> list[Trial]:
+def _plan(tracked: TrackedLoader, facts: Loader) -> list[Trial]:
     import multiprocessing
 
-    plan = state.plan
+    plan = process.plan
     available = multiprocessing.get_all_start_methods()
     methods = plan.start_methods or ["fork", "spawn", "forkserver"]
     for method in methods:
         if method not in available:
-            state.emit(Gap(f"start method {method}", "this system does not have it"))
-    stores_count = stored_worker_count(subject.loader)
-    most = max(2, plan.free_memory // (_WORKER_OVERHEAD * 2 * state.world_size))
+            process.emit(NotExamined(f"start method {method}", "this system does not have it"))
+    stores_count = stored_worker_count(tracked.loader)
+    most = max(2, plan.free_memory // (_WORKER_OVERHEAD * 2 * process.world_size))
     if not facts.stream and not stores_count:
         most = min(most, max(4, plan.cpus * _WORKERS_PER_CPU))
     own_count = facts.workers if plan.workers else min(facts.workers, most)
@@ -129,24 +129,24 @@ def _plan(subject: Subject, facts: Loader) -> list[Trial]:
     if stores_count and not plan.workers:
         counts = [own_count]
         why = f"{stores_count} holds the job's own count, so another would be wrong by our doing"
-        state.emit(Gap(f"{facts.name} with other worker counts", why))
+        process.emit(NotExamined(f"{facts.name} with other worker counts", why))
 
     def cell(method: str | None, count: int) -> Trial:
         is_own = count == own_count and method in (None, facts.method)
-        return Trial(subject.key, state.rank, method, count, own=is_own)
+        return Trial(tracked.key, process.rank, method, count, as_configured=is_own)
 
     cells = [cell(m, count) for m in methods if m in available for count in counts if count]
     cells += [cell(None, 0)] * (0 in counts)
     # Other ranks differ from the first in their data only. A datapipe talks to its peers.
-    is_datapipe = adapters.is_a(subject.loader.dataset, "IterDataPipe")
-    if state.rank or (is_datapipe and state.world_size > 1):
-        cells = [c for c in cells if c.own] or cells[:1]
-    return sorted(cells, key=lambda c: not c.own)
+    is_datapipe = adapters.is_a(tracked.loader.dataset, "IterDataPipe")
+    if process.rank or (is_datapipe and process.world_size > 1):
+        cells = [c for c in cells if c.as_configured] or cells[:1]
+    return sorted(cells, key=lambda c: not c.as_configured)
 
 
 @functools.cache
 def _warm_fork_server(framework: str) -> None:
-    """It imports the framework once, while other trials run; its workers then start at once.
+    """Have the fork server import the framework while other trials run, to save time later.
 
     The script is left to the workers: a server that fails to import it cannot say why.
     """

@@ -13,13 +13,20 @@ from typing import Any
 
 from ...evidence.base import Frame
 from ...evidence.loaders import Global
-from .. import frames, source, values
+from ..core import events, frames, patching
+from ..core.patching import Call, wrap
+from ..core.process import process
+from ..introspect import source, values
+from . import generators
 
 Key = tuple[str, str]
 Snapshot = dict[Key, tuple[int, str]]
 _UNDEFINED = object()
-# What this rank imported afresh, and what its launcher had there instead.
+# Module variables that differ from the launcher's, since this rank imported them afresh.
 _lost: Snapshot = {}
+# The parent's module variables, which travel in a spawned child's preparation data.
+_in_launcher: Snapshot = {}
+_PREPARATION_KEY = "ddpdoctor_globals"
 
 
 def _module_name(name: str) -> str:
@@ -43,7 +50,7 @@ def _describe(value: Any) -> tuple[int, str]:
     return values.digest(value), text
 
 
-def snapshot() -> Snapshot:
+def _snapshot() -> Snapshot:
     taken: Snapshot = {}
     for module_name, module in source.user_modules():
         for name, value in list(vars(module).items()):
@@ -51,13 +58,6 @@ def snapshot() -> Snapshot:
                 with contextlib.suppress(Exception):
                     taken[_module_name(module_name), name] = _describe(value)
     return taken
-
-
-def note_what_was_lost(launcher: Snapshot) -> None:
-    mine = snapshot() if launcher else {}
-    for key, (digest, _) in mine.items():
-        if key in launcher and launcher[key][0] != digest:
-            _lost[key] = (digest, launcher[key][1])
 
 
 class Tracer:
@@ -93,7 +93,7 @@ class Tracer:
                 self._note_library_switches(frame)
 
     def _note_library_switches(self, frame: FrameType) -> None:
-        """Such as Pillow's LOAD_TRUNCATED_IMAGES."""
+        """Module-level settings such as LOAD_TRUNCATED_IMAGES."""
         namespace = frame.f_globals
         for name in frame.f_code.co_names:
             is_setting = name.isupper() and not name.startswith("_")
@@ -145,6 +145,30 @@ class Tracer:
         digest, text = _describe(value)
         fresh_digest, in_launcher = _lost.get(key, (None, ""))
         entry = Global(key[0], label, digest, text, place)
-        entry.generator = type(value).__name__ in ("Random", "RandomState", "Generator")
+        entry.generator = generators.type_of(value) is not None
         entry.in_launcher = in_launcher if fresh_digest == digest else ""
         self._read[key] = (entry, namespace, name)
+
+
+def _preparation_data(real: Call, name: str) -> dict[str, Any]:
+    return {**real(name), _PREPARATION_KEY: {} if process.is_loading() else _snapshot()}
+
+
+def _prepare(real: Call, data: dict[str, Any]) -> None:
+    _in_launcher.update(data.get(_PREPARATION_KEY, {}))
+    real(data)
+
+
+def _note_what_was_lost() -> None:
+    mine = _snapshot() if _in_launcher else {}
+    for key, (digest, _) in mine.items():
+        if key in _in_launcher and _in_launcher[key][0] != digest:
+            _lost[key] = (digest, _in_launcher[key][1])
+
+
+def install() -> None:
+    events.child_started.add(_note_what_was_lost)
+    patching.install(
+        wrap("multiprocessing.spawn", "get_preparation_data", _preparation_data),
+        wrap("multiprocessing.spawn", "prepare", _prepare),
+    )

@@ -8,7 +8,8 @@ import sys
 from types import FrameType
 from typing import Any
 
-from .. import frames, source, values
+from ..core import frames
+from ..introspect import source, values
 
 _HOLDS_BATCHES = re.compile(r"load|batches|data|iter|fetch|(?<![a-z])(dls?|it)(?![a-z])", re.I)
 
@@ -48,7 +49,7 @@ def name_of_result(callers: list[FrameType]) -> tuple[str, FrameType | None]:
 
 
 def variable_holding(value: Any) -> str:
-    """In the outermost of the user's running functions that has one."""
+    """The name of a variable that holds it, in the outermost of the user's running functions."""
     for frame in reversed(frames.running_user_frames()):
         named = dict(frame.f_locals)
         named.update({f"self.{n}": v for n, v in values.attributes(named.get("self")).items()})
@@ -80,7 +81,7 @@ def _spans(node: Any, point: tuple[int, int]) -> bool:
 
 
 def _running_statement(scope: ast.AST, frame: FrameType) -> ast.stmt | None:
-    """Told apart by column from others on its line."""
+    """The statement that the frame is running. Its column tells it from others on the line."""
     point = _point(frame)
     statements = (node for node in ast.walk(scope) if isinstance(node, ast.stmt))
     around = [node for node in statements if point and _spans(node, point)]

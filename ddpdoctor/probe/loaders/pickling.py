@@ -13,33 +13,15 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from ...evidence.base import Failure
-from ...evidence.job import Culprit
-from .. import frames, holdings, source, values
-from ..holdings import Held
+from ...evidence.job import Culprit, CulpritKind
+from ..core import frames
+from ..core.registry import Event, Registry
+from ..introspect import object_graph, source, value_types, values
+from ..introspect.object_graph import Held
 
 _SECONDS = 20
 _SHOWN_PER_CONTAINER = 3
 _MAX_DEPTH = 60
-# By the qualified name of the object's class, or of one of its bases.
-_KINDS = {
-    "ctypes-library": r"ctypes\.CDLL|_?cffi.*",
-    "ctypes-pointer": r"_ctypes\.(Py)?(CFuncPtr|_Pointer)|ctypes\.c_(void|char|wchar)_p",
-    "hdf5": r"h5py\..*|tables\..*",
-    "lmdb": r"(builtins|lmdb.*)\.(Environment|Transaction|Cursor|_Database)",
-    "database": r"sqlite3\..*|(psycopg|pymongo|pymysql|redis|sqlalchemy).*",
-    "lock": r"_thread\.(lock|RLock|_local)|threading\.(Condition|Event|Semaphore|Barrier)"
-    r"|_?queue\..*",
-    "process-lock": r"multiprocessing\.(synchronize|queues|sharedctypes)\..*",
-    "pool": r"threading\.Thread|concurrent\.futures\..*|multiprocessing\.pool\..*"
-    r"|subprocess\.Popen",
-    "file": r"_io\._IOBase|mmap\.mmap|zipfile\.ZipFile|tarfile\.TarFile|numpy\..*NpzFile"
-    r"|tempfile\..*",
-    "socket": r"_socket\.socket|ssl\..*",
-    "generator": r"builtins\.generator",
-    "dict-view": r"builtins\.(o?dict_(keys|values|items)|mappingproxy)",
-    "module": r"builtins\.module",
-    "torch-generator": r"torch\._C\.Generator",
-}
 _FORK_LOCK = "created in a fork context"
 _ABSENT_IN_WORKER = re.compile(r"attribute '([\w.]+)'")
 
@@ -48,19 +30,47 @@ class _Suspect(pickle.PicklingError):
     pass
 
 
-def kind_of(value: Any) -> str:
+def by_class(kind: CulpritKind, pattern: str) -> Callable[[Any], CulpritKind | None]:
+    """For `KINDS`. The pattern is for the module and name of the object's class, or of a base."""
+
+    def kind_of(value: Any) -> CulpritKind | None:
+        cls = value if isinstance(value, type) else type(value)
+        names = (f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__)
+        return kind if any(re.fullmatch(pattern, name) for name in names) else None
+
+    return kind_of
+
+
+# Each may say what kind of object this is that cannot be pickled. The fix depends on that.
+KINDS: Event[Callable[[Any], CulpritKind | None]] = Event(
+    by_class("ctypes-library", r"ctypes\.CDLL"),
+    by_class("ctypes-pointer", r"_ctypes\.(Py)?(CFuncPtr|_Pointer)|ctypes\.c_(void|char|wchar)_p"),
+    by_class("database", r"sqlite3\..*"),
+    by_class("lock", r"_thread\.(lock|RLock|_local)|_?queue\..*"),
+    by_class("lock", r"threading\.(Condition|Event|Semaphore|Barrier)"),
+    by_class("process-lock", r"multiprocessing\.(synchronize|queues|sharedctypes)\..*"),
+    by_class("pool", r"threading\.Thread|concurrent\.futures\..*|multiprocessing\.pool\..*"),
+    by_class("pool", r"subprocess\.Popen"),
+    by_class("file", r"_io\._IOBase|mmap\.mmap|zipfile\.ZipFile|tarfile\.TarFile|tempfile\..*"),
+    by_class("socket", r"_socket\.socket|ssl\..*"),
+    by_class("generator", r"builtins\.generator"),
+    by_class("dict-view", r"builtins\.(o?dict_(keys|values|items)|mappingproxy)"),
+    by_class("module", r"builtins\.module"),
+)
+# Classes, by module and name, that pickle but kill the worker that unpickles them.
+FATAL_ON_ARRIVAL: Registry[str] = Registry()
+# Packages whose `__getstate__` and `__reduce__` leave no attribute out.
+PICKLED_WHOLE: Registry[str] = Registry()
+
+
+def _kind_of(value: Any) -> CulpritKind:
     if isinstance(value, FunctionType):
         if value.__name__ == "<lambda>":
             return "lambda"
         return "local-function" if "<locals>" in value.__qualname__ else "other"
     cls = value if isinstance(value, type) else type(value)
-    names = [f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__]
-    for kind, pattern in _KINDS.items():
-        if any(re.fullmatch(pattern, name) for name in names):
-            return kind
-    if values.is_tensor(value):
-        return "graph-tensor" if value.grad_fn is not None else "other"
-    return "local-class" if "<locals>" in cls.__qualname__ else "other"
+    known: CulpritKind | None = KINDS.ask(value)
+    return known or ("local-class" if "<locals>" in cls.__qualname__ else "other")
 
 
 def culprits(roots: dict[str, Any]) -> list[Culprit]:
@@ -76,8 +86,8 @@ def culprits_on_arrival(roots: dict[str, Any], failure: Failure) -> list[Culprit
     return _Search().run(roots) or _Search(round_trip=True).run(roots)
 
 
-def is_our_lock(culprit: Culprit) -> bool:
-    """A lock made for fork fails under spawn, but a job that used spawn would not have made it."""
+def is_lock_for_fork(culprit: Culprit) -> bool:
+    """Such a lock fails only in our trial: a job that used spawn would have made it for spawn."""
     return _FORK_LOCK in culprit.error
 
 
@@ -132,12 +142,12 @@ class _Search:
         def persistent_id(pickler: Any, value: Any) -> int | None:
             if type(value) in values.SCALARS:
                 return None
-            if id(value) in self._set_aside or _is_plain_array(value):
+            if id(value) in self._set_aside or _always_pickles(value):
                 kept.append(value)
                 return len(kept) - 1
             if self._absent_name and self._is_absent(value):
                 raise _Suspect(f"a worker that imports the script finds no {self._absent_name}")
-            if values.type_name(value) == "torch._C.Generator":
+            if values.type_name(value) in FATAL_ON_ARRIVAL:
                 raise _Suspect("it pickles, but the worker dies while it rebuilds it")
             return None
 
@@ -149,7 +159,7 @@ class _Search:
         if not error:
             return []
         self._set_aside[id(value)] = value
-        kind = "under-guard" if self._absent_name and self._is_absent(value) else kind_of(value)
+        kind = "under-guard" if self._absent_name and self._is_absent(value) else _kind_of(value)
         is_code = kind in ("lambda", "local-function", "local-class", "under-guard")
         inner: list[Culprit] = []
         if (is_code or kind == "other") and depth < _MAX_DEPTH:
@@ -175,22 +185,21 @@ class _Search:
 
 
 def _repeats(found: list[Culprit], child: Any) -> bool:
-    """Whether a container goes on with more of what has been named already."""
+    """Whether this item of a container is just one more like the culprits named before it."""
     last = found[-_SHOWN_PER_CONTAINER:]
     is_same = len({(c.type, str(c.place)) for c in last}) == 1
     is_like = isinstance(child, (list, tuple, dict)) or values.type_name(child) == last[0].type
     return len(found) > 20 or (is_same and is_like)
 
 
-def _is_plain_array(value: Any) -> bool:
-    if values.is_ndarray(value):
-        return not value.dtype.hasobject
-    return values.is_tensor(value) and value.grad_fn is None
+def _always_pickles(value: Any) -> bool:
+    array = value_types.array_type(value)
+    return array is not None and array.always_pickles(value)
 
 
 def _pickled_children(value: Any) -> Iterator[tuple[str, Any]]:
     """What pickle would visit, so that what `__getstate__` leaves out is not blamed."""
-    if values.is_ndarray(value):
+    if values.holds_objects(value):
         yield from ((f".flat[{position}]", item) for position, item in enumerate(value.flat))
         return
     if isinstance(value, defaultdict):
@@ -201,10 +210,10 @@ def _pickled_children(value: Any) -> Iterator[tuple[str, Any]]:
         for base in cls.__mro__[:-1]
         for name in ("__getstate__", "__reduce__", "__reduce_ex__")
         if base.__module__ not in ("builtins", "functools", "collections", "types")
-        and not base.__module__.startswith("torch.nn")
+        and not base.__module__.startswith(tuple(PICKLED_WHOLE))
     )
     if not is_custom or isinstance(value, (type, ModuleType)):
-        yield from holdings.children(value)
+        yield from object_graph.children(value)
         return
     names = {id(item): f".{name}" for name, item in values.attributes(value).items()}
     with contextlib.suppress(Exception):
@@ -219,7 +228,7 @@ def _pickled_children(value: Any) -> Iterator[tuple[str, Any]]:
             yield ".__getstate__()", state
 
 
-def _culprit(held: Held, kind: str, error: str) -> Culprit:
+def _culprit(held: Held, kind: CulpritKind, error: str) -> Culprit:
     value = held.value
     culprit = Culprit(held.path, values.type_name(value), kind, error)
     store = source.stored_at(held)

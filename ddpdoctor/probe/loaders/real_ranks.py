@@ -7,19 +7,21 @@ import inspect
 import math
 from typing import Any
 
-from .. import adapters, state, values
-from .subject import samplers
+from ..core.process import process
+from ..introspect import values
+from . import adapters
+from .tracked_loader import samplers
 
 _RANK_NAMES, _SIZE_NAMES = ("rank",), ("num_replicas", "world_size")
 
 
 def batches(loader: Any) -> list[int] | None:
-    if not 1 < state.world_size < state.real_world_size:
+    if not 1 < process.world_size < process.real_world_size:
         return None
     with contextlib.suppress(Exception):
         chain = samplers(loader)
         sampler = next((s for s in reversed(chain) if _ranked_arguments(s)), None)
-        ranks = range(state.real_world_size)
+        ranks = range(process.real_world_size)
         if sampler is None:
             counts = _strided_subset(loader.dataset)
         else:
@@ -44,20 +46,23 @@ def _for_rank(sampler: Any, rank: int) -> Any:
     parameters = inspect.signature(type(sampler)).parameters
     changes = {
         **dict.fromkeys(_RANK_NAMES, rank),
-        **dict.fromkeys(_SIZE_NAMES, state.real_world_size),
+        **dict.fromkeys(_SIZE_NAMES, process.real_world_size),
     }
     arguments = {name: value for name, value in changes.items() if name in parameters}
     return type(sampler)(**{**(_ranked_arguments(sampler) or {}), **arguments})
 
 
 def _strided_subset(dataset: Any) -> list[int] | None:
-    """As in `Subset(data, range(rank, n, world_size))`."""
+    """Each real rank's number of samples in `Subset(data, range(rank, n, world_size))`."""
     is_subset = adapters.is_a(dataset, "Subset")
     share = dataset.indices if is_subset else None
-    if not isinstance(share, range) or (share.start, share.step) != (state.rank, state.world_size):
+    if not isinstance(share, range) or (share.start, share.step) != (
+        process.rank,
+        process.world_size,
+    ):
         return None
-    # A stop short of the end was probably rounded to the number of ranks, as it would be again.
+    # A range that stops early was probably rounded to the number of ranks, so we cannot tell.
     if share.stop != len(dataset.dataset):
         return None
-    size = state.real_world_size
+    size = process.real_world_size
     return [len(range(rank, share.stop, size)) for rank in range(size)]

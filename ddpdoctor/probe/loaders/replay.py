@@ -10,8 +10,10 @@ import copy
 import time
 from typing import Any
 
-from .. import ending, state
-from .subject import Subject
+from ..core.process import process
+from ..core.progress import progress
+from ..lifecycle import stopping
+from .tracked_loader import TrackedLoader
 
 # Ranks must leave a loop at the same step, so they count; a single process may watch the clock.
 _BATCHES_FOR_RANKS = 8
@@ -20,14 +22,6 @@ _LOOP_SECONDS = 3.0
 _ENDLESS_SECONDS = 8.0
 _ENDLESS_BATCHES = 3000
 _PEEKS = 3
-
-_served = 0
-_looping_since = 0.0
-
-
-def note_new_loader() -> None:
-    global _served
-    _served = 0
 
 
 def detached(batch: Any) -> Any:
@@ -38,52 +32,62 @@ def detached(batch: Any) -> Any:
         return batch
 
 
-def _stop_if_endless() -> None:
-    global _served, _looping_since
-    _served += 1
-    if _served <= _PEEKS:
-        _looping_since = time.monotonic()
-    elif _served > _ENDLESS_BATCHES or (
-        _served > 2 * _PEEKS and time.monotonic() - _looping_since > _ENDLESS_SECONDS
-    ):
-        ending.stop("endless")
+class _SinceNewLoader:
+    """The batches that were served since the script last built a loader."""
+
+    def __init__(self) -> None:
+        self.served, self._looping_since = 0, 0.0
+
+    def is_endless_after_next(self) -> bool:
+        self.served += 1
+        if self.served <= _PEEKS:
+            self._looping_since = time.monotonic()
+        is_long = time.monotonic() - self._looping_since > _ENDLESS_SECONDS
+        return self.served > _ENDLESS_BATCHES or (self.served > 2 * _PEEKS and is_long)
+
+
+_since_new_loader = _SinceNewLoader()
+
+
+def note_new_loader() -> None:
+    _since_new_loader.served = 0
 
 
 class Replay:
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
+    def __init__(self, tracked: TrackedLoader) -> None:
+        self._tracked = tracked
         self._position = 0
         self._started = 0.0
-        self._length = len(subject.batches) if subject.batches_are_epoch else subject.epoch_length
+        self._length = len(tracked.batches) if tracked.batches_are_epoch else tracked.epoch_length
         # A sampler with no end belongs to a loop that counts its own steps.
-        self._is_endless = self._length is None and subject.index_batches is not None
+        self._is_endless = self._length is None and tracked.index_batches is not None
 
     def __iter__(self) -> Replay:
         return self
 
     def __len__(self) -> int:
-        return len(self._subject.loader)
+        return len(self._tracked.loader)
 
     def __next__(self) -> Any:
-        batches = self._subject.batches
-        ending.spent_loaders.add(self._subject.key)
+        batches = self._tracked.batches
+        progress.spent_loaders.add(self._tracked.key)
         if self._length is not None and self._position >= self._length:
             raise StopIteration
         if self._position and not self._is_endless and self._has_had_enough():
-            state.cut_short = True
+            progress.note_cut()
             raise StopIteration
-        ending.spent_loaders.discard(self._subject.key)
-        _stop_if_endless()
-        state.replayed = True
-        ending.last_loader = self._subject.key
+        progress.spent_loaders.discard(self._tracked.key)
+        if _since_new_loader.is_endless_after_next():
+            stopping.stop("endless")
+        progress.note_batch(self._tracked.key, is_replayed=True)
         self._started = self._started or time.monotonic()
         self._position += 1
         return detached(batches[(self._position - 1) % len(batches)])
 
     def _has_had_enough(self) -> bool:
-        if state.plan.command == "scan-dataset":
+        if process.plan.command == "scan-dataset":
             return self._position >= _PEEKS
-        if state.world_size > 1:
+        if process.world_size > 1:
             return self._position >= _BATCHES_FOR_RANKS
         out_of_time = time.monotonic() - self._started > _LOOP_SECONDS and self._position > _PEEKS
-        return out_of_time or self._position >= max(len(self._subject.batches), _BATCHES_FOR_RANKS)
+        return out_of_time or self._position >= max(len(self._tracked.batches), _BATCHES_FOR_RANKS)

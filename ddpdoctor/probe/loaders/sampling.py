@@ -7,46 +7,53 @@ import sys
 import time
 from typing import Any
 
-from ...evidence import pulse
 from ...evidence.loaders import Loader, Trial, TrialEnded
 from ...evidence.measures import Drawn
-from .. import blame, state, values
+from ...protocol import heartbeat
+from ..core import attribution
+from ..core.process import process
+from ..introspect import values
+from ..introspect.values import length_of
 from . import trial
-from .subject import Subject, innermost, leaf_datasets, length_of, samplers
+from .tracked_loader import TrackedLoader, innermost, leaf_datasets, samplers
 
 _MAX_INDEXES = 200_000
 _SECONDS = 3.0
 _MIN_BATCHES, _MAX_BATCHES, _WANTED_SAMPLES = 64, 256, 1024
 
 
-def walk(subject: Subject, facts: Loader, to_its_end: bool = False) -> list[Any] | None:
+def walk(tracked: TrackedLoader, facts: Loader, to_its_end: bool = False) -> list[Any] | None:
     """The batches of indexes that were drawn; None where the sampler failed."""
     if facts.stream:
         return []
-    cell = Trial(subject.key, state.rank, None, 0, "sampler", own=True)
-    if state.plan.settled.get(cell.id, "ok") != "ok":
+    cell = Trial(tracked.key, process.rank, None, 0, "sampler", as_configured=True)
+    if process.plan.settled.get(cell.id, "ok") != "ok":
         return None
     with trial.running(cell):
         try:
             batches, is_whole = _draw(
-                subject.loader, _most_for_scan(subject, facts) if to_its_end else 0
+                tracked.loader, _most_for_scan(tracked, facts) if to_its_end else 0
             )
         except Exception as error:
-            state.emit(TrialEnded(cell, "error", stage="sampler", failure=blame.failure_of(error)))
+            process.emit(
+                TrialEnded(cell, "error", stage="sampler", failure=attribution.failure_of(error))
+            )
             return None
-        state.emit(TrialEnded(cell, "ok", len(batches), is_whole))
-    subject.epoch_length = len(batches) if is_whole else length_of(subject.loader._index_sampler)
+        process.emit(TrialEnded(cell, "ok", len(batches), is_whole))
+    tracked.epoch_length = len(batches) if is_whole else length_of(tracked.loader._index_sampler)
     wanted = min(max(_WANTED_SAMPLES // (facts.batch_size or 1), _MIN_BATCHES), _MAX_BATCHES)
-    subject.is_whole_epoch = is_whole and len(batches) <= wanted
-    subject.index_batches = batches[:wanted]
-    if is_whole and not subject.is_whole_epoch:
-        subject.index_batches.insert(2, batches[-1])  # the short one, before time runs out
+    tracked.is_whole_epoch = is_whole and len(batches) <= wanted
+    tracked.index_batches = batches[:wanted]
+    if is_whole and not tracked.is_whole_epoch:
+        tracked.index_batches.insert(
+            2, batches[-1]
+        )  # the last batch is short: load it before time runs out
     return batches
 
 
-def report_for_ranks(subject: Subject, batches: list[Any]) -> None:
-    """So that the ranks' shares can be compared."""
-    loader = subject.loader
+def report_for_ranks(tracked: TrackedLoader, batches: list[Any]) -> None:
+    """Record which samples this rank draws, so that the ranks' shares can be compared."""
+    loader = tracked.loader
     flat = [key for batch in batches for key in batch] if loader._auto_collation else batches
     numbers = {id(leaf): n for n, leaf in enumerate(leaf_datasets(loader.dataset))}
     keys = []
@@ -59,18 +66,18 @@ def report_for_ranks(subject: Subject, batches: list[Any]) -> None:
         s.get("replacement") or s.get("num_repeats") or s.get("repetitions") for s in settings
     )
     repeats |= any(type(s).__name__.startswith(("RASampler", "Repeat")) for s in samplers(loader))
-    state.emit(Drawn(subject.key, keys, len(batches) == subject.epoch_length, repeats))
+    process.emit(Drawn(tracked.key, keys, len(batches) == tracked.epoch_length, repeats))
 
 
-def _most_for_scan(subject: Subject, facts: Loader) -> int:
-    """A sampler with a length ends; one without is given twice the dataset's."""
-    has_length = length_of(subject.loader._index_sampler) is not None
+def _most_for_scan(tracked: TrackedLoader, facts: Loader) -> int:
+    """How many indexes to draw. A sampler with no length may be endless, so it gets a bound."""
+    has_length = length_of(tracked.loader._index_sampler) is not None
     return sys.maxsize if has_length else max(2 * (facts.length or 0), _MAX_INDEXES)
 
 
 def _draw(loader: Any, most: int) -> tuple[list[Any], bool]:
     batches, drawn = [], 0
-    state.pulse().beat(pulse.SAMPLER)
+    process.heartbeat().beat(heartbeat.SAMPLER)
     deadline = time.monotonic() + _SECONDS
     for batch in loader._index_sampler:
         is_iterator = hasattr(batch, "__next__")
@@ -79,7 +86,7 @@ def _draw(loader: Any, most: int) -> tuple[list[Any], bool]:
         drawn += (length_of(batches[-1]) or 1) if loader._auto_collation else 1
         is_late = time.monotonic() > deadline and len(batches) > 2
         if is_late and most:
-            state.pulse().beat(pulse.SAMPLER)
+            process.heartbeat().beat(heartbeat.SAMPLER)
         if drawn > (most or _MAX_INDEXES) or (is_late and not most):
             return batches, False
     return batches, True

@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import socket
 import stat
-import sys
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 from ...evidence.measures import SharedHandle
-from .. import descriptors, frames, holdings, source, state, values
-from ..hooks import wrap
+from ..core import frames, patching
+from ..core.patching import wrap
+from ..core.process import process
+from ..introspect import descriptors, source, values
 
 _MAX_FILES = 32
 _CHECKED_SAMPLES = 64
@@ -50,10 +50,12 @@ class Inherited:
                     size = os.fstat(descriptor).st_size
                     self._files[descriptor] = (os.dup(descriptor), position, size)
         self._sockets = {_identity(d) for d in descriptors.all_open() if _is_socket(d)}
-        readers = [(socket.socket, "recv"), (socket.socket, "recv_into")]
-        readers += [(sys.modules["ssl"].SSLSocket, "read")] if "ssl" in sys.modules else []
-        for owner, name in readers:
-            wrap(owner, name, self._on_receive)
+        readers = (
+            ("socket", "socket.recv"),
+            ("socket", "socket.recv_into"),
+            ("ssl", "SSLSocket.read"),
+        )
+        patching.install(*(wrap(module, name, self._on_receive) for module, name in readers))
 
     def _on_receive(self, real: Callable[..., Any], channel: Any, *args: Any, **kwargs: Any) -> Any:
         identity = _identity(channel.fileno()) if self._is_loading else None
@@ -82,7 +84,9 @@ class Inherited:
                 del self._files[descriptor]
                 self._report(descriptor, "file", descriptors.name_of(twin), position)
 
-    def _report(self, descriptor: int, kind: str, name: str, position: int = 0) -> None:
+    def _report(
+        self, descriptor: int, kind: Literal["file", "socket"], name: str, position: int = 0
+    ) -> None:
         record = SharedHandle(
             self._trial,
             kind,
@@ -92,10 +96,10 @@ class Inherited:
             place=frames.caller() if kind == "socket" else None,
         )
         held = next(
-            (h for h in holdings.reachable(self._roots) if _descriptor_of(h.value) == descriptor),
+            (h for h in source.reachable(self._roots) if _descriptor_of(h.value) == descriptor),
             None,
         )
-        # The attribute that the user wrote holds the archive, whose own attribute is the file.
+        # Name the user's own attribute, such as a ZipFile, and not the file object inside that.
         while held and held.parent and _is_librarys(held.parent.value):
             held = held.parent
         if held is not None:
@@ -104,7 +108,7 @@ class Inherited:
             if store is not None:
                 record.place, record.owner = store.place, store.owner
                 record.attribute, record.expression = store.attribute, store.expression
-        state.emit(record)
+        process.emit(record)
 
 
 def _is_socket(descriptor: int) -> bool:

@@ -1,4 +1,4 @@
-"""Share a scan among the nodes of a torchrun launch, through its store.
+"""Share a scan among the nodes of a launch, through its store.
 
 Nodes take blocks from a counter and publish what they have found. The first merges it all, and
 scans again whatever a lost node had taken but not published.
@@ -14,26 +14,28 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from ...evidence.plan import Launch
-from .tally import Tally
+from ...protocol.plan import Launch
+from ..core.registry import Event
+from .results import ScanResults
 
 _CONNECT = datetime.timedelta(seconds=120)
 _BLOCKS_PER_NODE, _MAX_BLOCK = 64, 100_000
 _BEAT_SECONDS, _PUBLISH_SECONDS, _LOST_SECONDS = 1.0, 5.0, 15.0
 
 
+# Connects to the key-value store of a launch, given its address, port, whether to host it, and
+# how long to wait.
+STORES: Event[Callable[[str, int, bool, datetime.timedelta], Any]] = Event()
+
+
 @functools.cache
 def _store(address: str, port: int, is_host: bool) -> Any:
-    import torch
-
-    # torch.distributed's own name for it leads to the job's private, loopback stores.
-    native = torch._C._distributed_c10d.TCPStore
-    return native(address, port, None, is_host, _CONNECT, wait_for_workers=False)
+    return STORES.ask(address, port, is_host, _CONNECT)
 
 
 class Cluster:
-    def __init__(self, launch: Launch, scan: str, total: int, tally: Tally) -> None:
-        self._launch, self._total, self._tally = launch, total, tally
+    def __init__(self, launch: Launch, scan: str, total: int, results: ScanResults) -> None:
+        self._launch, self._total, self._results = launch, total, results
         self._store = _store(launch.address, launch.port, launch.hosts_store)
         self._prefix = f"ddpdoctor/{launch.run}/{zlib.crc32(ascii(scan).encode())}"
         self._block = max(1, min(total // (launch.size * _BLOCKS_PER_NODE), _MAX_BLOCK))
@@ -64,16 +66,16 @@ class Cluster:
             beats = [self._get("beat", rank).split() for rank in range(1, self._launch.size)]
             self.done_elsewhere = sum(int(beat[0]) for beat in beats if beat)
             return
-        self._store.set(self._key("beat", self._launch.rank), f"{self._tally.count} {now}")
+        self._store.set(self._key("beat", self._launch.rank), f"{self._results.count} {now}")
         if now > self._published_at + _PUBLISH_SECONDS:
             self.publish()
 
     def publish(self, is_last: bool = False) -> None:
-        text = json.dumps(self._tally.to_json())
+        text = json.dumps(self._results.to_json())
         self._store.set(self._key("tally", self._launch.rank), zlib.compress(text.encode(), 1))
         self._published_at = time.monotonic()
         if is_last:
-            self._store.set(self._key("beat", self._launch.rank), f"{self._tally.count} finished")
+            self._store.set(self._key("beat", self._launch.rank), f"{self._results.count} finished")
 
     def gather(self, goes_on: Callable[[], bool]) -> list[dict[str, Any]]:
         """Wait for each node that took part to finish or fall silent."""

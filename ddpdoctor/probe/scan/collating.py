@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ...evidence import pulse
 from ...evidence.base import Failure
-from .. import blame, values
+from ...evidence.scan import Collating
+from ...protocol import heartbeat
+from ..core import attribution
+from ..introspect import values
 from .signature import Signer, fields_of
 
 # Once this many batches in a row fail with no few samples to blame, the function itself is at
@@ -17,10 +19,10 @@ _HOPELESS_BATCHES = 3
 
 class Collator:
     def __init__(
-        self, loader: Any, load: Callable[[int], Any], beat: pulse.Pulse, mixes: bool
+        self, loader: Any, load: Callable[[int], Any], beat: heartbeat.Heartbeat, mixes: bool
     ) -> None:
         """`mixes` is whether the job's sampler may put any two samples into one batch."""
-        self._loader, self.load, self._pulse, self._mixes = loader, load, beat, mixes
+        self._loader, self.load, self._heartbeat, self._mixes = loader, load, beat, mixes
         self._good: int | None = None
         self._hopeless = 0
 
@@ -42,14 +44,14 @@ class Collator:
         self._good = None
 
     def try_alone(self, position: int) -> None:
-        """For a batch that killed the process, or hung it."""
-        self._pulse.beat(pulse.SAMPLE, position)
+        """Collate one sample by itself, to find which one killed or hung its batch."""
+        self._heartbeat.beat(heartbeat.SAMPLE, position)
         self._error([position, position])
 
     def failures(self, positions: list[int], samples: list[Any]) -> dict[int, Failure]:
         if not samples or self._hopeless >= _HOPELESS_BATCHES:
             return {}
-        self._pulse.beat(pulse.COLLATE, positions[0])
+        self._heartbeat.beat(heartbeat.COLLATE, positions[0])
         try:
             self._call(samples)
         except Exception:
@@ -67,22 +69,22 @@ class Collator:
         )
         attempts = []
         for partner in partners:
-            self._pulse.beat(pulse.COLLATE, positions[0])
+            self._heartbeat.beat(heartbeat.COLLATE, positions[0])
             errors = {p: self._error([p if partner is None else partner, p]) for p in positions}
             attempts.append({p: error for p, error in errors.items() if error is not None})
         fewest = min(attempts, key=len)
         # Samples that are each fine, and mostly unlike each other, need padding, not removal.
         if len(fewest) > max(1, len(positions) // 2):
             fewest = {p: error for p, error in fewest.items() if self._error([p, p])}
-        return {position: blame.failure_of(error) for position, error in fewest.items()}
+        return {position: attribution.failure_of(error) for position, error in fewest.items()}
 
-    def verdict_on(self, odd: int, usual: list[int], size: int) -> tuple[str, Failure | None]:
+    def verdict_on(self, odd: int, usual: list[int], size: int) -> tuple[Collating, Failure | None]:
         """What the function makes of an odd sample among ordinary ones."""
 
         def forms(positions: list[int]) -> set[Any]:
-            self._pulse.beat(pulse.COLLATE)
+            self._heartbeat.beat(heartbeat.COLLATE)
             batch = self._call([self.load(position) for position in positions])
-            with values.plain_torch():
+            with values.unobserved():
                 found = list(fields_of(Signer().sign(batch)))
             return {(f.type, f.dtype, f.keys, len(f.shape or ())) for f in found}
 
@@ -94,5 +96,5 @@ class Collator:
         try:
             mixed = forms([odd, *ordinary[1:]]) | forms([*ordinary[1:], odd])
         except Exception as error:
-            return "fails", blame.failure_of(error)
+            return "fails", attribution.failure_of(error)
         return "absorbs" if mixed <= expected else "passes", None

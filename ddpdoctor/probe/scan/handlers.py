@@ -7,8 +7,8 @@ import builtins
 import re
 from typing import Any
 
-from .. import rewriting
-from . import remarks
+from ..core import frames, rewriting
+from . import sample_output
 
 _CAUGHT = "__ddpdoctor_caught__"
 _TRIES_ANOTHER = re.compile(r"self\[|__getitem__|random|randint|randrange|\bcontinue\b")
@@ -44,5 +44,5 @@ def _rewrite(tree: ast.Module, path: str) -> ast.Module:
 
 
 def install() -> None:
-    setattr(builtins, _CAUGHT, remarks.note_caught)
-    rewriting.install(_rewrite)
+    setattr(builtins, _CAUGHT, sample_output.note_caught)
+    rewriting.install(rewriting.Rewriter(_rewrite, frames.is_user_file))

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...evidence.base import Failure
-from .. import state, values
+from ..core.process import process
+from ..introspect import value_types, values
 
 _NAMED = re.compile(r"label|target|class|categor|mask|seg|^(y|gt|cls)(_|$)", re.I)
 _NOT_CLASSES = re.compile(
     r"attention|attn|pad|len|weight|size|name|path|_id$(?<!class_id)|idx|index", re.I
 )
-_IGNORED_BY_DEFAULT = -100  # by torch's losses
+_IGNORED_BY_DEFAULT = -100  # by the frameworks' losses
 _SHOWN = 5
 
 
@@ -27,24 +28,22 @@ def _is_label(path: str) -> bool:
 
 
 def _numbers(leaf: Any) -> list[int] | None:
-    """Only the lowest and highest, where those are in range."""
-    if values.is_image(leaf):
-        return (
-            [n for n, count in enumerate(leaf.histogram()) if count] if leaf.mode in "LP" else None
-        )
-    if type(leaf) is int or (values.is_numpy_scalar(leaf) and leaf.dtype.kind in "iu"):
+    """The class numbers in it. Of an array: those out of range, or else its lowest and highest."""
+    if (image := value_types.image_type(leaf)) is not None:
+        return image.class_numbers(leaf)
+    if values.number_type(leaf) is int:
         return [int(leaf)]
     if not values.is_array(leaf) or "int" not in str(leaf.dtype):
         return None
     ends = [int(leaf.min()), int(leaf.max())] if values.byte_size(leaf) else []
     if not any(map(_is_outside, ends)):
         return ends
-    outside = leaf[(leaf < 0) | (leaf > min(state.plan.num_classes or 0, ends[1] + 1) - 1)]
+    outside = leaf[(leaf < 0) | (leaf > min(process.plan.num_classes or 0, ends[1] + 1) - 1)]
     return sorted(set(outside.reshape(-1).tolist()))
 
 
 def _is_outside(number: int) -> bool:
-    return not 0 <= number < (state.plan.num_classes or 0)
+    return not 0 <= number < (process.plan.num_classes or 0)
 
 
 def fields(sample: Any) -> Iterator[tuple[str, list[int]]]:
@@ -55,7 +54,7 @@ def fields(sample: Any) -> Iterator[tuple[str, list[int]]]:
 
 
 def fault(found: list[tuple[str, list[int]]]) -> Failure | None:
-    ignored = (_IGNORED_BY_DEFAULT, *state.plan.ignore_labels)
+    ignored = (_IGNORED_BY_DEFAULT, *process.plan.ignore_labels)
     for path, numbers in found:
         wrong = [number for number in numbers if _is_outside(number) and number not in ignored]
         if wrong:

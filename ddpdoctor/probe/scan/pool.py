@@ -9,15 +9,17 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...evidence import pulse
 from ...evidence.base import Failure
-from ...evidence.stacks import ask_for_stack, death
+from ...evidence.scan import FaultKind
 from ...evidence.units import size_text
-from .. import state, usage
+from ...protocol import heartbeat
+from ...protocol.stacks import ask_for_stack, death
+from ..core.process import process
+from ..introspect import usage
 from . import opens
+from .results import Fault
 from .scanner import Assignment, Scanner
 from .streams import StreamScanner
-from .tally import Fault
 
 Task = tuple[Any, ...]
 _WATCH_SECONDS = 0.05
@@ -29,7 +31,7 @@ class Slot:
     number: int
     process: Any
     pipe: Any
-    pulse: pulse.Pulse
+    heartbeat: heartbeat.Heartbeat
     baseline: int
     task: Task = ()
     given_at: float = 0.0
@@ -46,7 +48,7 @@ class Pool:
     def __init__(self, assignment: Assignment, size: int) -> None:
         self._assignment, self.size = assignment, size
         self._slots: list[Slot] = []
-        self._max_memory = state.plan.max_memory or state.plan.free_memory // (size + 1)
+        self._max_memory = process.plan.max_memory or process.plan.free_memory // (size + 1)
 
     def run(
         self, next_task: Callable[[], Task | None], fresh: bool
@@ -89,20 +91,20 @@ class Pool:
         context = multiprocessing.get_context("fork")
         number = min(set(range(self.size)) - {slot.number for slot in self._slots})
         near, far = context.Pipe()
-        beat = pulse.Pulse()
+        beat = heartbeat.Heartbeat()
         is_stream = self._assignment.facts.stream
         scanner = (StreamScanner if is_stream else Scanner)(self._assignment, far, beat)
         as_worker = task[1:3] if is_stream else (number, self.size)
-        process = context.Process(target=scanner.serve, args=as_worker, daemon=False)
+        child = context.Process(target=scanner.serve, args=as_worker, daemon=False)
         settings = multiprocessing.current_process()._config  # type: ignore[attr-defined]
         was_daemon = settings.pop("daemon", False)  # a daemonic rank may not have children
         baseline = usage.private_memory(os.getpid())
         try:
-            process.start()
+            child.start()
         finally:
             settings["daemon"] = was_daemon
         far.close()
-        self._slots.append(Slot(number, process, near, beat, baseline))
+        self._slots.append(Slot(number, child, near, beat, baseline))
         return self._slots[-1]
 
     def _attend(self, slot: Slot, fresh: bool, is_due: bool) -> Iterator[tuple[Slot, Task]]:
@@ -132,10 +134,11 @@ class Pool:
             self._retire(slot)
 
     def _trouble(self, slot: Slot, is_dead: bool) -> Task | None:
-        plan, pid = state.plan, slot.process.pid
-        dump = state.folder.stack(pid)
-        beat_at, stage, position = slot.pulse.read()
-        read = slot.pulse.files(self._assignment.facts.stream)
+        plan, pid = process.plan, slot.process.pid
+        dump = process.folder.stack(pid)
+        beat_at, stage, position = slot.heartbeat.read()
+        read = slot.heartbeat.files(self._assignment.facts.stream)
+        kind: FaultKind
         if is_dead:
             kind, failure = "crash", death(slot.process.exitcode or 0, dump, plan.user_package)
         elif usage.private_memory(pid) - slot.baseline > self._max_memory:
@@ -147,10 +150,10 @@ class Pool:
             return None
         if not is_dead:
             failure.frames = ask_for_stack(pid, dump, plan.user_package)
-        return ("lost", Fault(position, kind, failure, read), pulse.STAGES[stage])
+        return ("lost", Fault(position, kind, failure, read), heartbeat.STAGES[stage])
 
     def _overdue(self, slot: Slot, since: float) -> float:
-        now, plan = time.monotonic(), state.plan
+        now, plan = time.monotonic(), process.plan
         if now - since < plan.sample_timeout / 2:
             return 0
         used = usage.cpu_seconds(slot.process.pid)
@@ -165,9 +168,9 @@ class Pool:
         slot.process.kill()
         slot.process.join()
         slot.pipe.close()
-        slot.pulse.close()
+        slot.heartbeat.close()
         if slot.listener is not None:
             os.close(slot.listener)
         with contextlib.suppress(OSError):
-            os.unlink(state.folder.stack(slot.process.pid))
+            os.unlink(process.folder.stack(slot.process.pid))
         slot.process.close()

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ...evidence.scan import ScanEnded
-from .. import state
+from ..core.process import process
 from . import saved
 from .cluster import Cluster
 from .pool import Slot, Task
+from .results import Fault
 from .scanner import Assignment, Findings
 from .sweep import Sweep
-from .tally import Fault
 
 _CHUNK_SECONDS, _MAX_CHUNK = 0.25, 50_000
 # With no sample loaded, this many hangs mean that it is not about the samples.
@@ -29,7 +29,7 @@ class RangeSweep(Sweep):
         super().__init__(assignment, total, drawn)
         self._name = name
         self._identity = saved.fingerprint(assignment.loader.dataset, assignment.keys)
-        self._saver = saved.Saver(name, self._identity, self.tally)
+        self._saver = saved.Saver(name, self._identity, self.results)
         self._cluster: Cluster | None = None
         self._ranges: deque[tuple[int, int, bool]] = deque()
         self._chunk = 1
@@ -40,9 +40,9 @@ class RangeSweep(Sweep):
     def run(self) -> None:
         if (stored := self._saver.stored()) is not None:
             self._absorb(stored)
-        resumed = self.tally.count
+        resumed = self.results.count
         self._report_progress()
-        if state.plan.launch:
+        if process.plan.launch:
             self._scan_everywhere()
         else:
             self._scan_rest()
@@ -51,29 +51,31 @@ class RangeSweep(Sweep):
         seconds = time.monotonic() - self._started
         self._saver.save(now=True)
         if self._cluster is None or self._cluster.is_first:
-            self._look.at_faults(self._histories)
-            self._look.at_oddities()
+            self._recheck.at_faults(self._histories)
+            self._recheck.at_oddities()
         ended = self._ended(seconds, resumed)
         ended.cut_short = ended.cut_short or self._why_narrowed()
         if self._cluster is not None:
             ended.nodes, ended.lost_nodes = self._cluster.nodes, self._cluster.lost
-        state.emit(ended)
+        process.emit(ended)
 
     def _why_narrowed(self) -> str:
-        if self.tally.count >= (self._total or 0):
+        if self.results.count >= (self._total or 0):
             return ""
-        if self.tally.count < len(self._job.keys):
+        if self.results.count < len(self._job.keys):
             return "--limit was reached"
-        return f"--sample {state.plan.sample:g}" if state.plan.sample else ScanEnded.OTHER_SHARDS
+        return (
+            f"--sample {process.plan.sample:g}" if process.plan.sample else ScanEnded.OTHER_SHARDS
+        )
 
     def _scan_rest(self) -> None:
-        self._ranges.extend((*pair, False) for pair in self.tally.left(self._wanted))
+        self._ranges.extend((*pair, False) for pair in self.results.left(self._wanted))
         self._pass(lambda: self._next_range(lambda: None))
 
     def _scan_everywhere(self) -> None:
-        assert state.plan.launch is not None
+        assert process.plan.launch is not None
         scan = f"{self._name} {sorted(self._identity.items())} {self._wanted}"
-        self._cluster = cluster = Cluster(state.plan.launch, scan, self._wanted, self.tally)
+        self._cluster = cluster = Cluster(process.plan.launch, scan, self._wanted, self.results)
         self._pass(lambda: self._next_range(cluster.take))
         if not cluster.is_first:
             cluster.publish(is_last=True)
@@ -84,12 +86,12 @@ class RangeSweep(Sweep):
             self._scan_rest()
 
     def _absorb(self, stored: dict[str, Any]) -> None:
-        for fault in self.tally.absorb(stored):
-            state.emit(self._look.record(fault))
+        for fault in self.results.absorb(stored):
+            process.emit(self._recheck.record(fault))
 
     def _progress(self) -> tuple[int, int | None]:
         elsewhere = self._cluster.done_elsewhere if self._cluster else 0
-        return self.tally.count + elsewhere, self._wanted
+        return self.results.count + elsewhere, self._wanted
 
     def _tick(self) -> bool:
         if self._cluster is not None:
@@ -101,13 +103,13 @@ class RangeSweep(Sweep):
         while self._ranges or self._refill(take_more):
             start, stop, singly = self._ranges.popleft()
             # Small ranges at the end keep all scanners busy; a whole batch keeps collating real.
-            size = min(self._chunk, (self._wanted - self.tally.count) // (2 * self._pool.size))
+            size = min(self._chunk, (self._wanted - self.results.count) // (2 * self._pool.size))
             size = max(size, 1 if self._facts.default_collate else self._job.batch_size)
             end = min(stop, start + size)
             if end < stop:
                 self._ranges.appendleft((end, stop, singly))
             if start < stop:
-                return ("load_range", start, end, self.tally.full_topics(), singly)
+                return ("load_range", start, end, self.results.full_topics(), singly)
         return None
 
     def _refill(self, take_more: Callable[[], tuple[int, int] | None]) -> bool:
@@ -116,14 +118,14 @@ class RangeSweep(Sweep):
         return block is not None
 
     def _note_loaded(self, slot: Slot, found: Findings) -> None:
-        self.tally.mark_done(found.start, found.stop)
+        self.results.mark_done(found.start, found.stop)
         self._saver.note_folders(found.folders)
         slot.history = [*slot.history[-100:], range(found.start, found.stop)]
         rate = (found.stop - found.start) / max(time.monotonic() - slot.given_at, 1e-6)
         self._chunk = max(1, min(int(rate * _CHUNK_SECONDS), self._chunk * 4, _MAX_CHUNK))
 
     def _note_lost(self, slot: Slot, fault: Fault, stage: str) -> None:
-        # What it had loaded of its range died with it.
+        # The results for the samples before this one were lost with the scanner.
         position, (_, start, stop, _, singly) = fault.position, slot.task
         self._chunk = max(1, self._chunk // 2)
         if stage == "collate":
@@ -135,17 +137,17 @@ class RangeSweep(Sweep):
             return
         self._ranges.extendleft([(position + 1, stop, singly), (start, position, singly)])
         self._note(fault)
-        self.tally.mark_done(position, position + 1)
+        self.results.mark_done(position, position + 1)
         if fault.kind == "crash" and len(self._histories) < _HISTORIES:
             earlier = itertools.chain(*slot.history, range(start, position))
             self._histories[position] = list(deque(earlier, _HISTORY))
         self._hangs += fault.kind == "hang"
-        if self._hangs >= _HOPELESS_HANGS and self._hangs == self.tally.count < self._wanted:
+        if self._hangs >= _HOPELESS_HANGS and self._hangs == self.results.count < self._wanted:
             self._cut_short = "every sample that was tried hangs"
 
     def _blame_fatal_batches(self) -> None:
-        """Where no sample of one crashed alone, its first stands for it."""
+        """Where a batch crashed and none of its samples did alone, name its first sample."""
         for fault in self._fatal_batches:
             batch = range(fault.position, fault.position + self._job.batch_size)
-            if not any((position, "crash") in self.tally.faults for position in batch):
+            if not any((position, "crash") in self.results.faults for position in batch):
                 self._note(fault)

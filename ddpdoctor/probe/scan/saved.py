@@ -14,10 +14,12 @@ from typing import Any
 from ...evidence.base import Failure
 from ...evidence.job import Crash
 from ...evidence.scan import ScanSnapshot
-from .. import holdings, source, state, values
+from ..core.process import process
 from ..guard import files
-from ..loaders.subject import leaf_datasets, length_of
-from .tally import Tally
+from ..introspect import object_graph, source, values
+from ..introspect.values import length_of
+from ..loaders.tracked_loader import leaf_datasets
+from .results import ScanResults
 
 _SECONDS = 2.0
 _WHOLE_LISTS_UP_TO = 2_000_000
@@ -26,7 +28,7 @@ _CHECKING_SECONDS = 60.0
 
 
 def fingerprint(dataset: Any, keys: Sequence[Any]) -> dict[str, int]:
-    """By what a message would call it."""
+    """Digests of a dataset's parts, under the names by which an error message calls them."""
     some_keys = [keys[n] for n in range(0, len(keys), len(keys) // 1000 + 1)]
     found = {
         "its length": length_of(dataset) or 0,
@@ -34,7 +36,7 @@ def fingerprint(dataset: Any, keys: Sequence[Any]) -> dict[str, int]:
     }
     for leaf in leaf_datasets(dataset)[:100]:
         found[f"the code of {type(leaf).__name__}"] = source.class_digest(type(leaf))
-    for held in holdings.walk({"dataset": dataset}):
+    for held in object_graph.walk({"dataset": dataset}):
         if held.parent is None or (held.attribute and held.path.count(".") <= 2):
             named = {f"{held.path}.{n}": v for n, v in values.attributes(held.value).items()}
             found.update(
@@ -57,8 +59,8 @@ def _digest(value: Any) -> int:
 
 
 class Saver:
-    def __init__(self, name: str, identity: dict[str, int], tally: Tally) -> None:
-        self._name, self._identity, self._tally = name, identity, tally
+    def __init__(self, name: str, identity: dict[str, int], results: ScanResults) -> None:
+        self._name, self._identity, self._results = name, identity, results
         self._began = time.time()
         self._folders: dict[str, set[str]] = {}
         self._due = time.monotonic() + _SECONDS
@@ -71,26 +73,26 @@ class Saver:
 
     def save(self, now: bool = False) -> None:
         started = time.monotonic()
-        if not state.plan.state_path or not (now or started > self._due):
+        if not process.plan.state_path or not (now or started > self._due):
             return
         scan = {
             "dataset": self._identity,
             "began": self._began,
             "folders": {folder: sorted(found) for folder, found in self._folders.items()},
-            **self._tally.to_json(),
+            **self._results.to_json(),
         }
-        path = state.folder.note(f"snapshot-{zlib.crc32(ascii(self._name).encode())}")
+        path = process.folder.note(f"snapshot-{zlib.crc32(ascii(self._name).encode())}")
         with open(f"{path}.draft", "w") as draft:
             draft.write(json.dumps(scan))
         os.replace(draft.name, path)
-        state.emit(ScanSnapshot(self._name, path))
+        process.emit(ScanSnapshot(self._name, path))
         self._due = time.monotonic() + max(_SECONDS, 10 * (time.monotonic() - started))
 
     def stored(self) -> dict[str, Any] | None:
         """The progress to resume from. Ends the job if that is of another dataset."""
-        if not state.plan.resume or not os.path.exists(state.plan.state_path):
+        if not process.plan.resume or not os.path.exists(process.plan.state_path):
             return None
-        with open(state.plan.state_path, "rb") as file:
+        with open(process.plan.state_path, "rb") as file:
             scan: dict[str, Any] | None = json.load(file)["scans"].get(self._name)
         if scan is None:
             return None
@@ -106,7 +108,7 @@ class Saver:
                 f"the dataset of {self._name} has changed since its scan was saved ({changed} "
                 "differs), so it cannot be resumed. Scan it again without --resume"
             )
-            state.emit(Crash("target", Failure("", message)))
+            process.emit(Crash("target", Failure("", message)))
             os._exit(2)
         self._began = scan["began"]
         self._folders = {folder: set(found) for folder, found in scan["folders"].items()}
@@ -118,7 +120,7 @@ def _changed_file(folders: dict[str, list[str]], since: float) -> str:
     for folder, extensions in folders.items():
         with contextlib.suppress(OSError), posix.scandir(folder) as entries:
             for entry in entries:
-                is_ours = entry.path in (state.plan.state_path, *state.plan.outputs)
+                is_ours = entry.path in (process.plan.state_path, *process.plan.outputs)
                 if os.path.splitext(entry.name)[1] in extensions and not is_ours:
                     with contextlib.suppress(OSError):
                         if entry.is_file() and entry.stat().st_ctime > since:

@@ -1,4 +1,4 @@
-"""A forked process that loads samples. It says which one before it starts, so it may die."""
+"""A forked process that loads samples. It says which comes next, in case that one kills it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import copy
 import gc
 import os
 import random
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -15,18 +14,22 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ...evidence import pulse
 from ...evidence.base import Failure
 from ...evidence.loaders import Loader
-from ...evidence.scan import topic_of
-from .. import adapters, blame, descriptors, frames, state, usage, values
-from ..devices import choice
+from ...evidence.scan import FaultKind, topic_of
+from ...protocol import heartbeat
+from ..core import attribution, events, stack_dumps
+from ..core.process import process
+from ..devices import limits
+from ..devices.context import context
 from ..guard import files
-from ..loaders.subject import loads_batches
-from . import labels, opens, remarks, uniform
+from ..introspect import descriptors, usage, values
+from ..loaders import adapters, generators
+from ..loaders.tracked_loader import loads_batches
+from . import labels, opens, sample_output, uniform
 from .collating import Collator
+from .results import Fault
 from .signature import Signature, Signer, non_finite
-from .tally import Fault
 
 # Samples that load faster than this are inspected a batch at a time.
 _QUICK_SECONDS, _QUICK_BYTES, _QUICK_BATCH = 50e-6, 64 << 10, 512
@@ -65,8 +68,8 @@ class Findings:
 class Scanner:
     """Takes `(method name, *arguments)` from its pipe, and answers with tuples, never tensors."""
 
-    def __init__(self, assignment: Assignment, pipe: Any, beat: pulse.Pulse) -> None:
-        self._job, self._pipe, self._pulse = assignment, pipe, beat
+    def __init__(self, assignment: Assignment, pipe: Any, beat: heartbeat.Heartbeat) -> None:
+        self._job, self._pipe, self._heartbeat = assignment, pipe, beat
         self._dataset, self._keys = assignment.loader.dataset, assignment.keys
         self._is_batched = assignment.loader._auto_collation and loads_batches(self._dataset)
         self._signer = Signer()
@@ -81,15 +84,17 @@ class Scanner:
         try:
             self._become_worker(number, of)
         except BaseException as error:
-            self._pipe.send(("broken", blame.failure_of(error)))
+            self._pipe.send(("broken", attribution.failure_of(error)))
             leave(1)
         try:
             while True:
-                self._pulse.beat(pulse.IDLE)
+                self._heartbeat.beat(heartbeat.IDLE)
                 task, *arguments = self._pipe.recv()
                 getattr(self, task)(*arguments)
         except Exception as error:
-            self._pipe.send(("broken", Failure("", "", ours=blame.internal_error(error))))
+            self._pipe.send(
+                ("broken", Failure("", "", attribution=attribution.internal_error(error)))
+            )
         finally:
             leave(1)
 
@@ -97,25 +102,23 @@ class Scanner:
         loader = self._job.loader
         gc.freeze()  # or each collection walks, and so copies, all that the parent holds
         usage.reuse_freed_memory()
-        frames.arm_stack_dumps()
-        frames.dump_on_exit()
+        stack_dumps.arm()
+        stack_dumps.dump_on_exit()
         descriptors.stop_sharing_positions()
-        self._pulse.beat(pulse.INIT)
+        self._heartbeat.beat(heartbeat.INIT)
         seed = random.SystemRandom().getrandbits(32)
-        random.seed(seed)
-        if "numpy" in sys.modules:
-            sys.modules["numpy"].random.seed(seed)
+        generators.reseed(seed)
         count = min(of, loader.num_workers)
         adapters.of(loader).become_worker(loader, number % (count or 1), count, seed)
         if count and loader.worker_init_fn is not None:
             loader.worker_init_fn(number % count)
-        self._listener = remarks.Listener()
-        files.on_read = self._note_file
-        choice.rest_until_needed()
+        self._listener = sample_output.Listener()
+        events.file_read.add(self._note_file)
+        context.pause_stand_in()
 
     def _note_file(self, path: str) -> None:
         if files.is_data(path):
-            self._pulse.add_file(path)
+            self._heartbeat.add_file(path)
             folder, _, name = path.rpartition("/")
             self._found.folders.add((folder, os.path.splitext(name)[1]))
 
@@ -127,40 +130,42 @@ class Scanner:
         return loaded[0] if isinstance(loaded, list) and len(loaded) == 1 else loaded
 
     def _send(
-        self, position: int, kind: str, describe: Callable[[], Failure], detail: str = ""
+        self, position: int, kind: FaultKind, describe: Callable[[], Failure], detail: str = ""
     ) -> None:
         topic = topic_of(kind, detail)
         if topic in self._full_topics or kind in self._full_topics:
             self._found.unlisted[topic if topic in self._full_topics else kind] += 1
         else:
-            read = self._pulse.files()
+            read = self._heartbeat.files()
             self._pipe.send(("fault", Fault(position, kind, describe(), read, detail)))
 
     def _send_error(self, position: int, error: BaseException) -> None:
         is_memory = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
         self._listener.take()
-        self._send(position, "memory" if is_memory else "error", lambda: blame.failure_of(error))
+        self._send(
+            position, "memory" if is_memory else "error", lambda: attribution.failure_of(error)
+        )
 
     def _send_findings(self, message: str, stop: int) -> None:
-        self._pulse.beat(pulse.IDLE)
+        self._heartbeat.beat(heartbeat.IDLE)
         found, self._found = self._found, Findings(stop)
         found.stop = stop
         self._pipe.send((message, found))
 
     def _inspect(self, position: int, load: Callable[[int], Any]) -> Any:
         """The sample, or `FAILED`. A stream's end is left to the caller."""
-        self._pulse.beat(pulse.SAMPLE, position)
+        self._heartbeat.beat(heartbeat.SAMPLE, position)
         self._signer.suspicious = False
         try:
             sample = load(position)
-            with values.plain_torch():
+            with values.unobserved():
                 signature = self._signer.sign(sample)
                 invalid = non_finite(sample) if self._signer.suspicious else []
-                classes = list(labels.fields(sample)) if state.plan.num_classes else []
+                classes = list(labels.fields(sample)) if process.plan.num_classes else []
         except BaseException as error:
             if isinstance(error, StopIteration) and self._job.facts.stream:
                 raise
-            if choice.is_needed_again(error):
+            if limits.resumes_stand_in(error):
                 self._stream = None
                 return self._inspect(position, load)
             self._send_error(position, error)
@@ -176,7 +181,7 @@ class Scanner:
         return sample
 
     def _collate(self, positions: list[int], samples: list[Any]) -> None:
-        """The default function fails only on forms, which the census covers."""
+        """The default function fails only on forms, which the shape counts cover."""
         if not self._job.facts.default_collate:
             for position, failure in self._collator.failures(positions, samples).items():
                 self._pipe.send(("fault", Fault(position, "collate", failure, [])))
@@ -187,7 +192,9 @@ class Scanner:
         keeps = not self._job.facts.default_collate and not singly
         good, samples, sample = [], [], None
         for position in positions:
-            del sample  # first, so that the next one reuses memory which is still in the cache
+            del (
+                sample
+            )  # before loading, so that the next one reuses memory which is still in the cache
             sample = self._inspect(position, self._get)
             if sample is not FAILED:
                 good.append(position)
@@ -195,14 +202,14 @@ class Scanner:
                 if singly and not self._job.facts.default_collate:
                     self._collator.try_alone(position)
         is_fast = time.perf_counter() - started < _QUICK_SECONDS * len(positions)
-        is_plain = len(good) == len(positions) and not state.plan.num_classes
+        is_plain = len(good) == len(positions) and not process.plan.num_classes
         self._is_quick = is_plain and (is_fast or self._is_batched) and _is_small(sample)
         self._collate(good, samples)
 
     def _load_quickly(self, start: int, stop: int) -> None:
-        dataset, keys, current = self._dataset, self._keys, self._pulse.position
+        dataset, keys, current = self._dataset, self._keys, self._heartbeat.position
         positions, samples = range(start, stop), None
-        self._pulse.beat(pulse.COLLATE if self._is_batched else pulse.SAMPLE, start)
+        self._heartbeat.beat(heartbeat.COLLATE if self._is_batched else heartbeat.SAMPLE, start)
         started = time.perf_counter()
         try:
             if self._is_batched:
@@ -212,7 +219,7 @@ class Scanner:
             else:
                 samples = [dataset[keys[current[0]]] for current[0] in positions]
         except BaseException as error:
-            if not self._is_batched and not choice.is_needed_again(error):
+            if not self._is_batched and not limits.resumes_stand_in(error):
                 failed = current[0]
                 self._send_error(failed, error)  # now, as it may not happen a second time
                 self._load_carefully([position for position in positions if position != failed])
@@ -233,7 +240,7 @@ class Scanner:
     def _sign_all(self, positions: range, samples: list[Any]) -> bool:
         """False if one of them needs a closer look."""
         self._signer.suspicious = False
-        with contextlib.suppress(Exception), values.plain_torch():
+        with contextlib.suppress(Exception), values.unobserved():
             if uniform.is_uniform(samples):
                 self._found.forms.setdefault(self._signer.sign(samples[0]), []).extend(positions)
                 return True
@@ -273,15 +280,15 @@ class Scanner:
         self.load_range(position, position + 1, [], singly=True)
 
     def load_in_turn(self, positions: list[int]) -> None:
-        """To see whether the process survives them."""
+        """Load them one after another, to see whether the process survives that."""
         for position in positions:
-            self._pulse.beat(pulse.SAMPLE, position)
+            self._heartbeat.beat(heartbeat.SAMPLE, position)
             with contextlib.suppress(Exception):
                 self._get(position)
         self._send_findings("done", 0)
 
     def try_collate(self, odd: int, usual: list[int]) -> None:
-        choice.wake()
+        context.resume_stand_in()
         self._pipe.send(
             ("collated", *self._collator.verdict_on(odd, usual, min(self._job.batch_size, 4)))
         )

@@ -7,39 +7,37 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...evidence.loaders import Loader
-from .. import state, values
-from ..loaders.subject import Subject, samplers
+from ..core.process import process
+from ..core.registry import Registry
+from ..introspect import values
+from ..loaders.tracked_loader import TrackedLoader, samplers
 
-_STOCK_SAMPLERS = (
-    "SequentialSampler RandomSampler DistributedSampler WeightedRandomSampler "
-    "SequenceSampler DistributedBatchSampler SeedableRandomSampler"
-)
+# Samplers, by package and class, that may ask for any index of their dataset.
+STOCK_SAMPLERS: Registry[str] = Registry()
 _GOLDEN_RATIO = 0.6180339887498949
 
 
-def takes_every_index(subject: Subject, facts: Loader) -> bool:
-    """Then the sampler need not be walked, which for a shuffle takes memory for every index."""
-    sampler = samplers(subject.loader)[-1]
-    is_stock = facts.sampler in _STOCK_SAMPLERS.split() and not _is_users(type(sampler))
-    is_plain = (is_stock and subject.loader._auto_collation) or isinstance(sampler, range)
-    source = values.attributes(sampler).get("data_source", subject.loader.dataset)
-    return is_plain and facts.length is not None and source is subject.loader.dataset
+def takes_every_index(tracked: TrackedLoader, facts: Loader) -> bool:
+    """If so, the sampler need not be walked. For a shuffle, that takes memory for each index."""
+    sampler = samplers(tracked.loader)[-1]
+    is_stock = f"{type(sampler).__module__.partition('.')[0]}.{facts.sampler}" in STOCK_SAMPLERS
+    is_plain = (is_stock and tracked.loader._auto_collation) or isinstance(sampler, range)
+    source = values.attributes(sampler).get("data_source", tracked.loader.dataset)
+    return is_plain and facts.length is not None and source is tracked.loader.dataset
 
 
-def _is_users(cls: type) -> bool:
-    return not cls.__module__.startswith(("torch.", "paddle.", "accelerate."))
-
-
-def from_sampler(subject: Subject, facts: Loader, drawn: list[Any]) -> tuple[Sequence[Any], Any]:
+def from_sampler(
+    tracked: TrackedLoader, facts: Loader, drawn: list[Any]
+) -> tuple[Sequence[Any], Any]:
     """The keys; and, where they are all the indexes, those that the sampler really draws."""
-    loader = subject.loader
+    loader = tracked.loader
     flat = [key for batch in drawn for key in batch] if loader._auto_collation else drawn
     plain = [values.plain_index(key) for key in flat]
     are_indexes = all(type(key) is int and 0 <= key < (facts.length or 0) for key in plain)
     if are_indexes and facts.sampler == "SubsetRandomSampler":
         return sorted(values.plain_index(list(samplers(loader)[-1].indices))), None
     if are_indexes and facts.length is not None:
-        is_whole = len(drawn) == subject.epoch_length and facts.world_size == 1
+        is_whole = len(drawn) == tracked.epoch_length and facts.world_size == 1
         return range(facts.length), set(plain) if is_whole else None
     # Sorted, so that a shuffling sampler gives the same positions on every node and in every run.
     by_name = {ascii(name): key for name, key in zip(plain, flat)}
@@ -47,7 +45,7 @@ def from_sampler(subject: Subject, facts: Loader, drawn: list[Any]) -> tuple[Seq
 
 
 class _Spread(Sequence[Any]):
-    """One key from each stretch, at a varying place, or periodic faults would slip through."""
+    """One key from each stretch. Its place varies, so that periodic faults are not missed."""
 
     def __init__(self, keys: Sequence[Any], fraction: float) -> None:
         self._keys, self._count = keys, math.ceil(len(keys) * fraction)
@@ -61,8 +59,8 @@ class _Spread(Sequence[Any]):
 
 
 def narrow(keys: Sequence[Any]) -> Sequence[Any]:
-    """By --shard and --sample. --limit is left to the scan, which may be resumed without it."""
-    plan = state.plan
+    """Apply --shard and --sample. The sweep applies --limit, as it may be resumed without it."""
+    plan = process.plan
     if plan.shard:
         number, count = plan.shard
         keys = keys[len(keys) * number // count : len(keys) * (number + 1) // count]

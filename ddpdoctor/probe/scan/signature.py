@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from .. import values
+from ..introspect import value_types, values
+from ..introspect.value_types import Summary
 
 # (type, dtype, shape, keys, fields), nested and hashable.
 Signature = tuple[Any, ...]
@@ -41,17 +42,12 @@ class Signer:
         return method(value, depth)
 
     def _choose(self, value: Any) -> Callable[[Any, int], Signature]:
-        if values.is_tensor(value):
-            return self._tensor
-        if values.is_ndarray(value):
-            return self._ndarray
-        if values.is_paddle_tensor(value):
-            return lambda value, depth: self._ndarray(value.numpy(), depth)
-        if values.is_image(value):
-            return self._image
-        if _is_float(value):
+        known = value_types.array_type(value) or value_types.image_type(value)
+        if known is not None:
+            return functools.partial(self._summarised, known.summarise)
+        if values.number_type(value) is float:
             return self._float
-        if isinstance(value, int) or (values.is_numpy_scalar(value) and value.dtype.kind in "iub"):
+        if values.number_type(value) is not None:
             return lambda value, depth: _NUMBER
         if isinstance(value, Mapping):
             return self._mapping
@@ -62,23 +58,10 @@ class Signer:
         name = "str" if isinstance(value, str) else values.look(value)
         return lambda value, depth: (name, None, None, None, ())
 
-    def _tensor(self, tensor: Any, depth: int) -> Signature:
-        if tensor.is_nested or tensor.is_sparse or tensor.is_meta:
-            return ("Tensor", tensor.dtype, None, None, ())
-        if tensor.is_floating_point():
-            summed = tensor if tensor.element_size() > 1 else tensor.float()
-            self.suspicious |= not math.isfinite(summed.sum().item())
-        return ("Tensor", tensor.dtype, tuple(tensor.shape), None, ())
-
-    def _ndarray(self, array: Any, depth: int) -> Signature:
-        kind = array.dtype.kind
-        if kind in "fc":
-            self.suspicious |= not sys.modules["numpy"].isfinite(array).all()
-        return ("ndarray", "str" if kind in "US" else array.dtype, array.shape, None, ())
-
-    def _image(self, image: Any, depth: int) -> Signature:
-        image.load()  # Pillow has read only the header so far
-        return ("PIL image", image.mode, image.size[::-1], None, ())
+    def _summarised(self, summarise: Callable[[Any], Summary], value: Any, depth: int) -> Signature:
+        name, dtype, shape, may_be_non_finite = summarise(value)
+        self.suspicious |= may_be_non_finite
+        return (name, dtype, shape, None, ())
 
     def _float(self, number: Any, depth: int) -> Signature:
         self.suspicious |= not math.isfinite(number)
@@ -109,15 +92,9 @@ class Signer:
         return ("sequence", None, (len(items),), None, tuple(steps))
 
 
-def _is_float(value: Any) -> bool:
-    return isinstance(value, float) or (values.is_numpy_scalar(value) and value.dtype.kind == "f")
-
-
 def fields_of(signature: Signature, path: str = "sample") -> Iterator[Field]:
     name, dtype, shape, keys, children = signature
-    yield Field(
-        path, name, None if dtype is None else str(dtype).replace("torch.", ""), shape, keys
-    )
+    yield Field(path, name, None if dtype is None else str(dtype).rpartition(".")[2], shape, keys)
     for step, child in children:
         yield from fields_of(child, path + (f"[{step}]" if isinstance(step, int) else step))
 
@@ -126,13 +103,9 @@ def non_finite(sample: Any) -> list[tuple[str, str]]:
     """The fields with such values: "NaN" or "Inf", and the path. A list's items count as one."""
     found = []
     for path, leaf in values.leaves(sample, "sample", limit=None):
-        leaf = leaf.numpy() if values.is_paddle_tensor(leaf) else leaf
-        if values.is_tensor(leaf) and leaf.is_floating_point() and not leaf.is_sparse:
-            has_nan, has_inf = leaf.isnan().any(), leaf.isinf().any()
-        elif values.is_ndarray(leaf) and leaf.dtype.kind in "fc":
-            numpy = sys.modules["numpy"]
-            has_nan, has_inf = numpy.isnan(leaf).any(), numpy.isinf(leaf).any()
-        elif _is_float(leaf):
+        if (array := value_types.array_type(leaf)) is not None:
+            has_nan, has_inf = array.non_finite(leaf)
+        elif values.number_type(leaf) is float:
             has_nan, has_inf = math.isnan(leaf), math.isinf(leaf)
         else:
             continue

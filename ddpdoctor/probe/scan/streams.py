@@ -5,11 +5,14 @@ from __future__ import annotations
 import copy
 import itertools
 import time
+from collections.abc import Callable
 from typing import Any
 
-from .. import holdings, values
+from ..core.registry import Event
 from .scanner import FAILED, Scanner
 
+# Gets the dataset, and a function that reports an error after which the stream can go on.
+STREAM_STARTING: Event[Callable[[Any, Callable[[Exception], None]], None]] = Event()
 _REPORT_SECONDS = 0.2
 _FAILURES_THAT_END_A_STREAM = 100
 
@@ -23,26 +26,12 @@ class StreamScanner(Scanner):
             )
         return next(self._stream)
 
-    def _keep_pipeline_going(self) -> None:
-        """WebDataset ends at its first error, unless its stages are told otherwise."""
-
-        def report(error: Exception) -> bool:
-            self._send_error(self._pulse.position[0], error)
-            return True
-
-        for held in holdings.walk({"dataset": self._dataset}):
-            settings = (
-                held.value if type(held.value) is dict else getattr(held.value, "__dict__", {})
-            )
-            if (
-                isinstance(settings, dict)
-                and values.function_name(settings.get("handler")) == "reraise_exception"
-            ):
-                settings["handler"] = report
+    def _report_and_go_on(self, error: Exception) -> None:
+        self._send_error(self._heartbeat.position[0], error)
 
     def load_stream(self, worker: int, workers: int, limit: int) -> None:
-        self._keep_pipeline_going()
-        self._pulse.keeps_last_file = True
+        STREAM_STARTING.emit(self._dataset, self._report_and_go_on)
+        self._heartbeat.keeps_last_file = True
         report_at, failed_in_a_row, ending = time.monotonic(), 0, "--limit was reached"
         loaded, batch = 0, []
         while loaded < limit and failed_in_a_row <= _FAILURES_THAT_END_A_STREAM:

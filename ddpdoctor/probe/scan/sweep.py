@@ -1,4 +1,4 @@
-"""One pass over a dataset: count what the scanners send back, and outlive every one of them."""
+"""One pass over a dataset: count what the scanners send back, and carry on when one dies."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...evidence.job import Gap
+from ...evidence.job import NotExamined
 from ...evidence.scan import ScanEnded, ScanProgress
-from .. import state
+from ..core.process import process
 from .pool import Pool, Slot, Task
+from .recheck import Recheck
+from .results import STILL_LOADS, Fault, ScanResults
 from .scanner import Assignment, Findings
-from .second_look import SecondLook
-from .tally import REMARKS, Fault, Tally
 
 _PROGRESS_SECONDS = 0.2
 _WIND_DOWN_SECONDS = 1.0
@@ -27,14 +27,14 @@ class Sweep(abc.ABC):
     def __init__(self, assignment: Assignment, total: int | None, drawn: set[Any] | None = None):
         """`total` is the number of samples before the options narrowed them."""
         self._job, self._facts, self._total = assignment, assignment.facts, total
-        self._wanted = min(len(assignment.keys), state.plan.limit or sys.maxsize)
-        self._pool = Pool(assignment, min(state.plan.cpus, self._wanted))
-        self.tally = Tally()
-        self._look = SecondLook(assignment, self.tally, drawn, self._each_alone)
+        self._wanted = min(len(assignment.keys), process.plan.limit or sys.maxsize)
+        self._pool = Pool(assignment, min(process.plan.cpus, self._wanted))
+        self.results = ScanResults()
+        self._recheck = Recheck(assignment, self.results, drawn, self._each_alone)
         self._label_fields: set[str] = set()
         self._cut_short = ""
         self._started = self._reported_at = time.monotonic()
-        self._deadline = (state.plan.deadline or float("inf")) - _WIND_DOWN_SECONDS
+        self._deadline = (process.plan.deadline or float("inf")) - _WIND_DOWN_SECONDS
 
     @abc.abstractmethod
     def run(self) -> None: ...
@@ -50,17 +50,17 @@ class Sweep(abc.ABC):
     def _note_lost(self, slot: Slot, fault: Fault, stage: str) -> None: ...
 
     def unusable(self) -> set[int]:
-        faults = self.tally.faults.values()
-        return self._look.unusable | {f.position for f in faults if f.kind not in REMARKS}
+        faults = self.results.faults.values()
+        return self._recheck.unusable | {f.position for f in faults if f.kind not in STILL_LOADS}
 
     def _ended(self, seconds: float, resumed: int = 0) -> ScanEnded:
-        done = self.tally.count
-        if state.plan.num_classes and not self._label_fields and done > resumed:
+        done = self.results.count
+        if process.plan.num_classes and not self._label_fields and done > resumed:
             why = "no field is the second of a pair, or is named like a label and holds integers"
-            state.emit(Gap(f"the labels of {self._facts.name}", why))
+            process.emit(NotExamined(f"the labels of {self._facts.name}", why))
         ended = ScanEnded(self._facts.key, done, self._total, seconds, self._pool.size)
         ended.cut_short, ended.resumed = self._cut_short, resumed
-        ended.unlisted, ended.label_fields = dict(self.tally.unlisted), sorted(self._label_fields)
+        ended.unlisted, ended.label_fields = dict(self.results.unlisted), sorted(self._label_fields)
         return ended
 
     def _tick(self) -> bool:
@@ -71,8 +71,8 @@ class Sweep(abc.ABC):
 
     def _report_progress(self) -> None:
         self._reported_at = time.monotonic()
-        faults = len(self.tally.faults) + sum(self.tally.unlisted.values())
-        state.emit(ScanProgress(self._facts.key, *self._progress(), faults))
+        faults = len(self.results.faults) + sum(self.results.unlisted.values())
+        process.emit(ScanProgress(self._facts.key, *self._progress(), faults))
 
     def _each_alone(self, tasks: list[Task]) -> Iterator[tuple[Slot, Task]]:
         waiting = iter(tasks)
@@ -98,21 +98,20 @@ class Sweep(abc.ABC):
                     self._note_lost(slot, *details)
                 elif what == "broken":
                     failure = details[0]
-                    self._cut_short = failure.ours or (
-                        f"a worker could not start: {failure.headline}"
-                    )
+                    why = f"a worker could not start: {failure.headline}"
+                    self._cut_short = failure.attribution.text if failure.attribution else why
                 else:
                     self._count(slot, *details)
                 if self._cut_short:
                     return
 
     def _count(self, slot: Slot, found: Findings) -> None:
-        self.tally.unlisted.update(found.unlisted)
+        self.results.unlisted.update(found.unlisted)
         for signature, positions in found.forms.items():
-            self.tally.census.add(signature, positions)
+            self.results.shapes.add(signature, positions)
         self._label_fields |= found.label_fields
         self._note_loaded(slot, found)
 
     def _note(self, fault: Fault) -> None:
-        if self.tally.add(fault):
-            state.emit(self._look.record(fault))
+        if self.results.add(fault):
+            process.emit(self._recheck.record(fault))

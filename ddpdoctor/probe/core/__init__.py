@@ -1,0 +1,1 @@
+"""What every other part of the probe builds on. It imports none of them."""

@@ -1,0 +1,37 @@
+"""How far the script has come in this process, and how we have changed its course."""
+
+from __future__ import annotations
+
+import os
+
+
+class Progress:
+    def __init__(self) -> None:
+        # The job's loops have been fed stored batches.
+        self.replayed = False
+        # Some loop got fewer turns or batches than it would in the real job.
+        self.cut_short = False
+        self.has_stepped = False
+        # The key of the loader that gave the latest batch, and of those whose pass has ended.
+        self.last_loader = ""
+        self.spent_loaders: set[str] = set()
+        self._finished_in = 0
+
+    def note_batch(self, loader: str, is_replayed: bool = False) -> None:
+        self.last_loader = loader
+        self.replayed |= is_replayed
+
+    def note_cut(self) -> None:
+        self.cut_short = True
+
+    def note_step(self) -> None:
+        self.has_stepped = True
+
+    def note_finish(self) -> None:
+        self._finished_in = os.getpid()
+
+    def has_finished(self) -> bool:
+        return self._finished_in == os.getpid()
+
+
+progress = Progress()

@@ -1,0 +1,70 @@
+"""PaddlePaddle. Importing this package does not import it."""
+
+from __future__ import annotations
+
+from ...core import import_hooks, stack_dumps
+from ...core.integration import Integration
+from ...core.patching import Patch, wrap
+from ...introspect import value_types
+from ...launch import launcher, lines, rendezvous
+from ...launch.lines import Launcher, Line
+from ...lifecycle import children, crashes
+from ...loaders import adapters
+from ...scan import selection
+from ...shortening import library_loops
+from ...training import checkpoints, first_step
+from . import job, loaders, tensors
+
+
+def _read_line(line: Line, name: str) -> None:
+    options = line.options
+    line.per_node = lines.number(options, "nproc_per_node") or lines.listed(
+        options, "gpus", "devices"
+    )
+    line.nodes = lines.listed(options, "ips") or line.nodes
+
+
+def _rank_variables(rank: int, ranks: int) -> dict[str, object]:
+    address = rendezvous.LOOPBACK
+    endpoints = [f"{address}:{rendezvous.port_for(f'rank-{n}')}" for n in range(ranks)]
+    return {
+        "PADDLE_MASTER": f"{address}:{rendezvous.port_for('launcher')}",
+        "PADDLE_DISTRI_BACKEND": "gloo",
+        "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
+        "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+        "PADDLE_TRAINER_ID": rank,
+        "PADDLE_TRAINERS_NUM": ranks,
+    }
+
+
+_SAMPLERS = ("Sequence", "Random", "WeightedRandom", "DistributedBatch")
+
+INTEGRATION = Integration(
+    "paddle",
+    "3.3",
+    is_framework=True,
+    patches={
+        # Importing Paddle takes the handlers of the fatal signals.
+        "script": [
+            Patch("paddle", "stack dumps after Paddle's import", lambda _: stack_dumps.arm())
+        ],
+        "launch": job.LAUNCH_PATCHES,
+        "devices": job.DEVICE_PATCHES,
+        "loaders": loaders.PATCHES,
+        "first-step": [wrap("paddle", "Tensor.backward", first_step.backward)],
+        "training": job.TRAINING_PATCHES,
+    },
+    tells={
+        import_hooks.LARGE_PACKAGES: ["paddle"],
+        value_types.ARRAYS: [tensors.Tensor()],
+        lines.LAUNCHERS: [Launcher(("paddle.distributed.launch", "fleetrun"), _read_line)],
+        launcher.RANK_VARIABLES: [_rank_variables],
+        # Paddle loads in a thread, and its main thread then hangs or fails without the cause.
+        crashes.VITAL_THREADS: ["/paddle/io/dataloader/"],
+        children.WORKER_FUNCTIONS: ["_worker_loop"],
+        adapters.ADAPTERS: [loaders.View.adapter],
+        selection.STOCK_SAMPLERS: [f"paddle.{name}Sampler" for name in _SAMPLERS],
+        checkpoints.EXTENSIONS: [".pdparams"],
+        library_loops.LEFT_ALONE: ["paddle"],
+    },
+)

@@ -1,0 +1,68 @@
+"""Find a real accelerator without initialising it, and note who uses it."""
+
+from __future__ import annotations
+
+import glob
+import importlib.machinery
+import os
+import sys
+from typing import Any
+
+from ....evidence.devices import DeviceKind
+from ...core import patching
+from ...core.patching import Call, Patch, wrap
+from ...devices.context import context
+
+# Where there is no NVML to ask: ROCm and Jetson.
+_OTHER_GPU_FILES = ("/dev/kfd", "/dev/nvmap")
+
+
+def has_npu() -> bool:
+    return os.path.exists("/dev/davinci_manager")
+
+
+def is_torch_npu_installed() -> bool:
+    """Where it is, importing torch loads it, and scripts need not."""
+    return importlib.machinery.PathFinder.find_spec("torch_npu") is not None
+
+
+def find(torch: Any) -> tuple[DeviceKind, int]:
+    """The kind and number of devices. Asking the driver would rule out forked workers."""
+    if has_npu():
+        return "npu", len(glob.glob("/dev/davinci[0-9]*"))
+    if torch.cuda._is_compiled():
+        is_other = any(map(os.path.exists, _OTHER_GPU_FILES))
+        count = torch.cuda.device_count() if is_other else torch.cuda._device_count_nvml()
+        if count > 0:
+            return "cuda", count
+    if getattr(getattr(torch, "xpu", None), "_is_compiled", bool)() and os.path.exists("/dev/dri"):
+        return "xpu", len(glob.glob("/dev/dri/renderD*"))
+    return ("mps", 1) if sys.platform == "darwin" and torch.backends.mps.is_built() else ("", 0)
+
+
+def watch(kind: DeviceKind, count: int) -> None:
+    context.adopt(kind, count)
+    package = "torch_npu" if kind == "npu" else "torch"
+
+    def initialise(real: Call) -> None:
+        if not context.initialised:
+            context.note_use(bool(getattr(sys.modules[package], kind)._is_in_bad_fork()))
+        real()
+        context.note_initialised()
+
+    def choose(real: Call, device: Any) -> None:
+        real(device)
+        context.choose(getattr(sys.modules[package], kind).current_device())
+        context.note_index(context.current_index(), is_explicit=True)
+
+    patches = [
+        wrap(package, f"{kind}._lazy_init", initialise),
+        wrap(package, f"{kind}.set_device", choose),
+    ]
+    if kind == "npu":
+        patches.append(Patch(package, "torch_npu's version", _note_version))
+    patching.install(*patches, library=package)
+
+
+def _note_version(torch_npu: Any) -> None:
+    context.note_version(str(torch_npu.__version__))

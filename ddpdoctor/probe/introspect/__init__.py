@@ -1,0 +1,1 @@
+"""Look at the job's values, objects, source and resources without changing them."""

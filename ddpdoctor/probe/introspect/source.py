@@ -1,0 +1,224 @@
+"""Read the user's source to say where a value was stored, and what is around a line."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import re
+import sys
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from types import FunctionType, ModuleType
+from typing import Any
+
+from ...evidence.base import Frame
+from ..core import frames
+from . import object_graph
+from .object_graph import Held
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_STARTS_ANEW = re.compile(r"\b(iter|__iter__|enumerate|_?reset\w*|_?restart\w*)\(")
+
+
+@dataclass
+class Store:
+    """The statement that put a value into an attribute."""
+
+    place: Frame
+    owner: str
+    attribute: str
+    expression: str
+    setup: list[str]
+
+
+@functools.cache
+def _tree(path: str) -> ast.Module:
+    try:
+        with open(path, "rb") as file:
+            return ast.parse(file.read())
+    except (OSError, SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+def user_modules() -> Iterator[tuple[str, Any]]:
+    for name, module in list(sys.modules.items()):
+        path = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(path, str) and path.endswith(".py") and frames.is_user_file(path):
+            yield name, module
+
+
+def _class_nodes(cls: type) -> Iterator[tuple[str, ast.ClassDef]]:
+    for base in cls.__mro__:
+        path = getattr(sys.modules.get(base.__module__), "__file__", None)
+        if path and frames.is_user_file(path):
+            for node in ast.walk(_tree(path)):
+                if isinstance(node, ast.ClassDef) and node.name == base.__name__:
+                    yield path, node
+
+
+def class_place(cls: type, *methods: str) -> Frame | None:
+    """The line of the first of these methods that the user's class has, or of the class."""
+    found = list(_class_nodes(cls))
+    for path, node in found:
+        for member in node.body:
+            if isinstance(member, _FUNCTIONS) and member.name in methods:
+                return frames.frame_at(path, member.lineno, member.name)
+    return frames.frame_at(found[0][0], found[0][1].lineno, "") if found else None
+
+
+def class_digest(cls: type) -> int:
+    """A digest of the user's source for this class. Comments and layout do not count."""
+    return zlib.crc32(ascii([ast.unparse(node) for _, node in _class_nodes(cls)]).encode())
+
+
+def _assignments(scope: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
+    for node in ast.walk(scope):
+        if isinstance(node, ast.Assign):
+            for target in node.targets:
+                if not isinstance(target, ast.Tuple):
+                    yield target, node.value
+                    continue
+                paired = isinstance(node.value, ast.Tuple)
+                made = (
+                    getattr(node.value, "elts", []) if paired else [node.value] * len(target.elts)
+                )
+                yield from zip(target.elts, made)
+        elif isinstance(node, ast.AnnAssign) and node.value:
+            yield node.target, node.value
+
+
+def stored_at(held: Held) -> Store | None:
+    """The nearest attribute on the way to this object whose assignment can be found."""
+    for link in held.lineage():
+        if link.attribute and link.parent is not None:
+            owner: type = type(link.parent.value)
+            store = _find_store(owner, link.attribute)
+            if store is not None:
+                return store if link is held else replace(store, expression="", setup=[])
+    return _global_store(list(held.lineage())[-1].path)
+
+
+@functools.cache
+def _global_store(name: str) -> Store | None:
+    for _, module in user_modules() if name not in ("dataset", "collate_fn", "batch") else ():
+        for target, _ in _assignments(_tree(module.__file__)):
+            if isinstance(target, ast.Name) and target.id == name and name in vars(module):
+                return Store(frames.frame_at(module.__file__, target.lineno, ""), "", "", "", [])
+    return None
+
+
+def in_place_change(cls: type) -> Frame | None:
+    """The line in a dataset's `__getitem__` that most likely changes a value in place."""
+    for path, node in _class_nodes(cls):
+        for member in node.body:
+            if isinstance(member, _FUNCTIONS) and member.name == "__getitem__":
+                lines = [part.lineno for part in ast.walk(member) if _changes_in_place(part)]  # type: ignore[attr-defined]
+                return frames.frame_at(path, min(lines, default=member.lineno), member.name)
+    return None
+
+
+def _changes_in_place(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        return bool(re.fullmatch(r"[a-z]\w*[a-z]_|pop|append|sort|extend", node.func.attr))
+    is_item_store = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+    return is_item_store or isinstance(node, ast.AugAssign)
+
+
+@functools.cache
+def _find_store(owner: type, attribute: str) -> Store | None:
+    inside: list[tuple[str, ast.AST]] = list(_class_nodes(owner))
+    outside = [(module.__file__, _tree(module.__file__)) for _, module in user_modules()]
+    candidates = [
+        (isinstance(value, ast.Constant), not is_inside, path, scope, target, value)
+        for is_inside, scopes in ((True, inside), (False, outside))
+        for path, scope in scopes
+        for target, value in _assignments(scope)
+        if isinstance(target, ast.Attribute)
+        and target.attr == attribute
+        and (ast.unparse(target.value) == "self") == is_inside
+    ]
+    if not candidates:
+        return None
+    # Prefer an assignment that is no constant: `self.file = None` did not store the file.
+    _, _, path, scope, target, value = min(candidates, key=lambda c: c[:2])
+    name = ast.unparse(target)
+    setup = [
+        ast.unparse(node)
+        for node in ast.walk(_function_around(scope, target.lineno) or scope)
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]).startswith(name + ".")
+    ]
+    place = frames.frame_at(path, target.lineno, "")
+    return Store(place, owner.__name__, attribute, ast.unparse(value), setup)
+
+
+def lambda_source(path: str, line: int) -> str:
+    found = (n for n in ast.walk(_tree(path)) if isinstance(n, ast.Lambda) and n.lineno == line)
+    return next(map(ast.unparse, found), "")
+
+
+def _innermost(scope: ast.AST, kinds: tuple[type, ...], line: int) -> Any:
+    around: list[Any] = [node for node in ast.walk(scope) if isinstance(node, kinds)]
+    around = [node for node in around if node.lineno <= line <= node.end_lineno]
+    return around[-1] if around else None
+
+
+def _function_around(scope: ast.AST, line: int) -> Any:
+    return _innermost(scope, _FUNCTIONS, line)
+
+
+def statement_at(path: str, line: int) -> tuple[ast.AST, ast.stmt | None]:
+    """The function or module around a line, and its statement."""
+    tree = _tree(path)
+    return _function_around(tree, line) or tree, _innermost(tree, (ast.stmt,), line)
+
+
+def is_in_endless_loop(path: str, line: int) -> bool:
+    scope = statement_at(path, line)[0]
+    around = [n for n in ast.walk(scope) if isinstance(n, (ast.While, ast.For))]
+    headers = [
+        ast.unparse(loop.test if isinstance(loop, ast.While) else loop.iter)
+        for loop in around
+        if loop.lineno <= line <= (loop.end_lineno or 0)
+    ]
+    return any(
+        re.fullmatch(r"True|1|(itertools\.)?(count\(.*\)|repeat\(\w+\))", h) for h in headers
+    )
+
+
+@functools.cache
+def starts_anew_at_the_end(path: str, line: int) -> bool:
+    """Whether the line is a `next(...)` whose StopIteration is answered with a new iterator."""
+    attempt = _innermost(_tree(path), (ast.Try,), line)
+    return (
+        attempt is not None
+        and line <= attempt.body[-1].end_lineno
+        and "next" in ast.unparse(statement_at(path, line)[1] or attempt)
+        and any(_STARTS_ANEW.search(ast.unparse(handler)) for handler in attempt.handlers)
+    )
+
+
+def changed_at(held: Held) -> Frame | None:
+    """Where this attribute or key is assigned outside `__init__`; or else where it was made."""
+    made, step = stored_at(held), held.path.removeprefix(held.parent.path if held.parent else "")
+    for _, module in user_modules():
+        for target, _ in _assignments(_tree(module.__file__)):
+            if ast.unparse(target).endswith(step):
+                function = _function_around(_tree(module.__file__), target.lineno)
+                if getattr(function, "name", "") != "__init__":
+                    return frames.frame_at(module.__file__, target.lineno, "")
+    return made.place if made else None
+
+
+def reachable(roots: dict[str, Any]) -> Iterator[Held]:
+    """All that loading can reach: what the roots hold, then the user's globals and classes'."""
+
+    yield from object_graph.walk(roots)
+    shared = {}
+    for _, module in user_modules():
+        for name, value in list(vars(module).items()):
+            if isinstance(value, type) and value.__module__ == module.__name__:
+                shared.update({f"{name}.{k}": v for k, v in vars(value).items() if k[:2] != "__"})
+            elif not name.startswith("__") and not isinstance(value, (ModuleType, FunctionType)):
+                shared[name] = value
+    yield from object_graph.walk(shared)

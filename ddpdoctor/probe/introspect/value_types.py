@@ -1,0 +1,117 @@
+"""What the probe needs to know of a library's arrays, images and scalars."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, TypeVar
+
+from ...evidence.measures import HoldingKind
+from ..core.registry import Registry
+
+
+class ValueType:
+    """Stands for the class `name` of `module`, which is never imported for our sake."""
+
+    module = name = ""
+
+
+class Summary(NamedTuple):
+    type: str
+    dtype: Any
+    shape: tuple[int, ...] | None
+    # A cheap test. If it is true, `non_finite` has the exact answer.
+    may_be_non_finite: bool
+
+
+class ArrayType(ValueType):
+    """Its arrays have `shape`, `dtype`, `ndim` and `tolist`."""
+
+    def byte_size(self, array: Any) -> int:
+        raise NotImplementedError
+
+    def content(self, array: Any, stride: int) -> bytes:
+        """The bytes of every `stride`-th element."""
+        raise NotImplementedError
+
+    def mean(self, array: Any) -> float:
+        raise NotImplementedError
+
+    def summarise(self, array: Any) -> Summary:
+        raise NotImplementedError
+
+    def non_finite(self, array: Any) -> tuple[bool, bool]:
+        """Whether it holds NaN, and whether it holds Inf."""
+        raise NotImplementedError
+
+    def are_alike_and_finite(self, arrays: Sequence[Any]) -> bool:
+        """For many small ones of one dtype, faster than one by one. False if in doubt."""
+        return False
+
+    def holding_kind(self, array: Any) -> HoldingKind:
+        return "array"
+
+    def device_of(self, array: Any) -> Any:
+        """The accelerator, real or simulated, that holds it; or None."""
+        return None
+
+    def is_shared(self, array: Any) -> bool:
+        """Whether other processes see changes to it."""
+        return False
+
+    def always_pickles(self, array: Any) -> bool:
+        return False
+
+    def unobserved(self) -> AbstractContextManager[Any] | None:
+        """A context in which the stand-in accelerator does not see what is done to arrays."""
+        return None
+
+
+class ImageType(ValueType):
+    def byte_size(self, image: Any) -> int:
+        raise NotImplementedError
+
+    def content(self, image: Any) -> bytes:
+        raise NotImplementedError
+
+    def summarise(self, image: Any) -> Summary:
+        raise NotImplementedError
+
+    def class_numbers(self, image: Any) -> list[int] | None:
+        """The values of its pixels, if it could be a mask."""
+        raise NotImplementedError
+
+
+class ScalarType(ValueType):
+    def python_type(self, scalar: Any) -> type | None:
+        """bool, int or float, if it is like one of them."""
+        raise NotImplementedError
+
+
+ARRAYS: Registry[ArrayType] = Registry()
+IMAGES: Registry[ImageType] = Registry()
+SCALARS: Registry[ScalarType] = Registry()
+
+Known = TypeVar("Known", bound=ValueType)
+
+
+def _find(registry: Registry[Known], value: Any) -> Known | None:
+    cls = type(value)
+    if cls.__module__ != "builtins":
+        for known in registry:
+            if issubclass(cls, getattr(sys.modules.get(known.module), known.name, ())):
+                return known
+    return None
+
+
+def array_type(value: Any) -> ArrayType | None:
+    return _find(ARRAYS, value)
+
+
+def image_type(value: Any) -> ImageType | None:
+    return _find(IMAGES, value)
+
+
+def scalar_type(value: Any) -> ScalarType | None:
+    return _find(SCALARS, value)

@@ -1,0 +1,1 @@
+"""Run the script, follow it into its child processes, and stop it."""

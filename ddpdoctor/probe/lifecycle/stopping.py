@@ -1,0 +1,88 @@
+"""End this process's part in the script: have what is left examined, and record why it ended."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
+
+from ...evidence.base import Frame
+from ...evidence.job import Finished, FinishReason
+from ...protocol.plan import NUDGE_SIGNAL
+from ..core import events, frames
+from ..core.process import process
+from ..core.progress import progress
+from ..core.registry import Event
+from . import crashes
+
+# Each gets a stack, and says whether gradients are on if that is inside a model's forward pass.
+IN_FORWARD_PASS: Event[Callable[[list[Frame]], bool | None]] = Event()
+# By whether gradients are on. Without them, training and its loader may be yet to come.
+_NUDGES_IN_FORWARD = {True: 2, False: 20}
+_nudges_in_forward = itertools.count(1)
+
+
+def run(body: Callable[[], Any], is_main: bool) -> None:
+    """Run a script or a process's target to its end."""
+    try:
+        body()
+    except BaseException as error:
+        crash = None if process.is_worker else crashes.describe(error)
+        if crash is None:
+            _finish("end")
+            raise
+        crash.main = is_main or process.takes_part()
+        process.emit(crash)
+        if not crash.main:
+            raise
+        with contextlib.suppress(Exception):
+            traceback.print_exception(type(error), error, error.__traceback__)
+        # Exiting would make the other ranks fail in turn, and bury the cause.
+        stop("crash")
+    _finish("end")
+
+
+def stop(reason: FinishReason, innermost: FrameType | None = None) -> NoReturn:
+    """Examine what is left, then wait for the runner to end the job."""
+    _finish(reason, innermost)
+    while True:
+        time.sleep(3600)
+
+
+def _finish(reason: FinishReason, innermost: FrameType | None = None) -> None:
+    if process.is_worker or progress.has_finished():
+        return
+    progress.note_finish()
+    place = frames.caller(innermost)
+    events.finishing.emit(reason)
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    spent = sorted(progress.spent_loaders)
+    process.emit(Finished(reason, place, progress.last_loader, process.is_rank(), spent))
+
+
+def _on_nudge(number: int, frame: FrameType | None) -> None:
+    """The runner sends this signal once a second while the job is quiet."""
+    if process.is_examining() or progress.has_finished():
+        return
+    if os.path.exists(process.folder.finish_flag):
+        stop("asked", frame)
+    if process.plan.command != "rehearse" and progress.replayed:
+        has_gradients = IN_FORWARD_PASS.ask(frames.stack(frame))
+        if (
+            has_gradients is not None
+            and next(_nudges_in_forward) >= _NUDGES_IN_FORWARD[has_gradients]
+        ):
+            stop("slow-forward", frame)
+
+
+def install() -> None:
+    signal.signal(NUDGE_SIGNAL, _on_nudge)

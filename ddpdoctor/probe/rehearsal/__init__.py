@@ -1,1 +1,0 @@
-"""Play the whole job in miniature: shorten its loops, and record what its ranks do."""

@@ -1,0 +1,144 @@
+"""Stand between the job's loop and its real loader, and note what each epoch is like."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from ...evidence.rehearsal import Epoch
+from ..core import frames
+from ..core.process import process
+from ..core.progress import progress
+from ..introspect import source, values
+from ..introspect.values import length_of
+from ..loaders import adapters, capture
+from ..loaders.tracked_loader import TrackedLoader, samplers
+from ..training import growth, staleness
+from ..training.counters import counters
+from . import artifacts, library_loops, loops, producers
+
+_COMPARED_BATCHES = 2
+_REPORTED_CALLS = 3
+# A thread may fetch this many batches before the job has trained on the first.
+_FETCHED_AHEAD = 64
+_NOT_TO_ITS_END = re.compile(r"\b(cycle|zip|islice|chain)\(")
+
+_passes: Counter[str] = Counter()
+_fetching = threading.local()
+
+
+class Feed:
+    def __init__(self, tracked: TrackedLoader, loader: Any, start: Callable[[], Any]) -> None:
+        loader = adapters.view_of(loader)
+        self._tracked, self._loader = tracked, loader
+        _passes[tracked.key] += 1
+        sampler = "" if tracked.split_later else _way_to_set_epoch(loader)
+        self._epoch = Epoch(
+            tracked.key, _passes[tracked.key], 0, sampler, False, False, None, False
+        )
+        self.indexes: list[Any] = []
+        self._calls = 0
+        # An endless generator starts the next epoch at once, so ending a pass early is harmless.
+        self._is_cycled = _is_in_endless_generator(sys._getframe())
+        self._is_evaluation = any(
+            frame.function in library_loops.EVALUATION_FUNCTIONS and not frame.user
+            for frame in frames.stack()
+        )
+        self._start = counters.read()
+        staleness.note_epoch(tracked.key, loader)
+        self._iterator = self._fetch(start)
+
+    def __iter__(self) -> Feed:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_iterator"), name)
+
+    def _fetch(self, call: Callable[[], Any]) -> Any:
+        outer, _fetching.feed = getattr(_fetching, "feed", None), self
+        try:
+            return counters.fetch(call)
+        finally:
+            _fetching.feed = outer
+
+    def __next__(self) -> Any:
+        self._calls += 1
+        is_ahead = process.is_in_background() and not self._epoch.trained
+        if self._calls <= (_FETCHED_AHEAD if is_ahead else _REPORTED_CALLS):
+            self._report()
+        is_due = self._calls > max(_REPORTED_CALLS, process.plan.steps // 2)
+        is_early_pass = self._epoch.number < process.plan.epochs
+        is_turned = is_due and is_early_pass and (self._is_cycled or _is_restarted_by_hand())
+        if is_due and self._is_evaluation:
+            artifacts.note_cut(is_evaluation=True)
+            raise StopIteration
+        if is_turned:
+            raise StopIteration
+        batch = self._fetch(lambda: next(self._iterator))
+        progress.note_batch(self._tracked.key)
+        (counters if counters.is_job() else producers).note_batch()
+        if self._loader.num_workers:
+            growth.note_delivered(adapters.of(self._loader).descriptor_holders(batch))
+        return batch
+
+    def _report(self) -> None:
+        epoch, loop = self._epoch, next((x for x in loops.active[-1:] if x.is_advancing), None)
+        if self._calls == 1:
+            self._start = counters.read()
+            if loop and not self._is_cycled and not _NOT_TO_ITS_END.search(loop.site.text):
+                loop.loader_length = length_of(self._loader)
+                epoch.loop, epoch.loop_may_break = loop.place, loop.site.may_break
+            return
+        done = counters.since(self._start)
+        epoch.trained, epoch.has_collectives = done.backwards > 0, done.collectives > 0
+        epoch.order = values.digest(self.indexes[: self._calls - 1])
+        if not self.indexes:  # not every framework shows its indexes
+            epoch.epoch_sampler = ""
+        process.emit(epoch)
+
+
+def _way_to_set_epoch(loader: Any) -> str:
+    for depth, sampler in enumerate(samplers(loader)):
+        if hasattr(sampler, "set_epoch"):
+            is_own = sampler is getattr(loader, "sampler", None)
+            return "sampler" if is_own else "batch_sampler" + ".sampler" * depth
+    return ""
+
+
+def _is_restarted_by_hand() -> bool:
+    """Whether the job answers StopIteration with a new iterator, so that a pass may end early."""
+    place = frames.caller()
+    return place is not None and source.starts_anew_at_the_end(place.file, place.line)
+
+
+def _is_in_endless_generator(frame: FrameType | None) -> bool:
+    while frame is not None:
+        code = frame.f_code
+        if code.co_flags & inspect.CO_GENERATOR and frames.is_user_file(code.co_filename):
+            return source.is_in_endless_loop(code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return False
+
+
+def note_indexes(indexes: Any, is_batch: bool) -> Any:
+    """A loader has drawn these from its sampler. Returns what it is to load in their place."""
+    feed = getattr(_fetching, "feed", None)
+    if feed is None or process.is_loading_in_this_thread():
+        return indexes
+    if len(feed.indexes) < _COMPARED_BATCHES:
+        feed.indexes.append(values.plain_index(indexes))
+    is_capped = process.plan.max_batch and is_batch and isinstance(indexes, list)
+    return indexes[: process.plan.max_batch] if is_capped else indexes
+
+
+def install() -> None:
+    capture.FEEDS.add(Feed)

@@ -1,0 +1,1 @@
+"""Observe training: steps, collectives, checkpoints, and what grows or goes stale."""

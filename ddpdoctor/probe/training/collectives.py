@@ -1,0 +1,54 @@
+"""Record each collective as a rank enters it. The runner matches the ranks' records."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from ...evidence.rehearsal import AveragesWeights, Collective
+from ..core import events, frames
+from ..core.patching import Call
+from ..core.process import process
+from ..core.progress import progress
+from ..core.registry import Registry
+from .counters import counters
+
+# Attributes that mark a parameter of which each rank holds a different part.
+SHARDED_MARKS: Registry[str] = Registry()
+# By thread: one may save a checkpoint, with collectives of its own, while another trains.
+_inside = threading.local()
+
+
+def is_muted() -> bool:
+    return bool(getattr(_inside, "depth", 0))
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """One call of the user's is one record, whatever it is made of."""
+    _inside.depth = getattr(_inside, "depth", 0) + 1
+    try:
+        yield
+    finally:
+        _inside.depth -= 1
+
+
+def emit(call: Collective) -> None:
+    error = sys.exc_info()[1]
+    call.handling = frames.describe(error).headline if isinstance(error, Exception) else ""
+    call.may_follow_the_end = process.is_in_background() or progress.has_finished()
+    if not process.is_in_background():
+        events.collective.emit(call)
+        if len(call.members) == process.world_size and not call.is_transfer:
+            counters.note_collective()
+    process.emit(call)
+
+
+def noting_averaging(real: Call, /, *args: Any, **kwargs: Any) -> None:
+    """A wrapper for the constructor of a helper for local SGD."""
+    real(*args, **kwargs)
+    if getattr(args[0], "enabled", True):
+        process.emit(AveragesWeights())

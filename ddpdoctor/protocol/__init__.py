@@ -1,0 +1,1 @@
+"""How the runner and the probe talk to each other. Private; standard library only."""

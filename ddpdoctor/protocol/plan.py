@@ -1,0 +1,119 @@
+"""What the runner asks of the probe, and where the two meet on disk."""
+
+from __future__ import annotations
+
+import os
+import signal
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..evidence.base import Value
+from ..evidence.loaders import Outcome
+from ..evidence.rehearsal import SidePurpose
+
+Command = Literal["check", "scan-dataset", "rehearse"]
+FOLDER_VARIABLE = "DDPDOCTOR_RUN"
+# Signals that training code leaves alone; Slurm scripts take SIGUSR1 and SIGUSR2.
+NUDGE_SIGNAL = signal.SIGURG
+STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGIO + 1) - 1
+
+
+@dataclass
+class Launch(Value):
+    """ddpdoctor itself was started by torchrun, to share a scan among nodes."""
+
+    address: str
+    port: int
+    rank: int
+    size: int
+    hosts_store: bool
+    run: str
+
+
+@dataclass
+class Plan(Value):
+    command: Command
+    python: str
+    workers: list[int] | None = None
+    start_methods: list[str] | None = None
+    accelerator: Literal["auto", "cuda", "npu", "none"] = "auto"
+    nproc: int | None = None
+    world_size: int | None = None
+    # A sample may wait this long, or compute for `busy_timeout`.
+    sample_timeout: float = 30.0
+    busy_timeout: float = 90.0
+    max_memory: int | None = None
+    limit: int | None = None
+    sample: float | None = None
+    shard: list[int] | None = None  # its number from 0, and how many there are
+    launch: Launch | None = None
+    num_classes: int | None = None
+    ignore_labels: list[int] = field(default_factory=list)
+    state_path: str = ""
+    resume: bool = False
+    # The reports that we write, which are no change to a dataset that lies beside them.
+    outputs: list[str] = field(default_factory=list)
+    # On the monotonic clock, which all processes share.
+    deadline: float | None = None
+    offline: bool = False
+    stop_at_built: bool = False
+    cpus: int = 1
+    free_memory: int = 0
+    writable: list[str] = field(default_factory=list)
+    # Download caches: the job may add files there, and what was there before is protected.
+    caches: list[str] = field(default_factory=list)
+    landlock: bool = False
+    # Folders of installed packages that count as the user's own code.
+    user_package: str = ""
+    # A rehearsal's turns. If it is patient, a slow loop gets all of them.
+    steps: int = 12
+    epochs: int = 2
+    patient: bool = False
+    max_batch: int | None = None
+    # Set in a short further run, which examines no loaders.
+    side_run: SidePurpose | Literal[""] = ""
+    # For `fix`: the files to run in place of the real ones, with a character for each byte.
+    patched: dict[str, str] = field(default_factory=dict)
+    is_seeded: bool = False
+
+    # Learnt from earlier attempts.
+    attempt: int = 0
+    settled: dict[str, Outcome] = field(default_factory=dict)
+    examine_when_built: list[str] = field(default_factory=list)
+    real_batches: bool = False
+    may_ask_for_launcher: bool = False
+
+
+class RunFolder:
+    """The scratch folder of one attempt."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.plan = os.path.join(root, "plan.json")
+        self.evidence = os.path.join(root, "evidence.jsonl")
+        self.journal = os.path.join(root, "journal")
+        self.layer = os.path.join(root, "layer")
+        self.tmp = os.path.join(root, "tmp")
+        self.boot = os.path.join(root, "boot")
+        self.shims = os.path.join(root, "bin")
+        self.notes = os.path.join(root, "notes")
+
+    def note(self, name: str) -> str:
+        """A small file through which processes signal to each other."""
+        return os.path.join(self.notes, name)
+
+    def stack(self, pid: int) -> str:
+        return self.note(f"stack-{pid}")
+
+    def heartbeat(self, pid: int) -> str:
+        return self.note(f"heartbeat-{pid}")
+
+    def shutdown_flag(self, pid: int) -> str:
+        return self.note(f"shutdown-{pid}")
+
+    def stop_flag(self, trial: str) -> str:
+        return self.note(f"stop-{trial}")
+
+    @property
+    def finish_flag(self) -> str:
+        return self.note("finish")

@@ -1,0 +1,38 @@
+"""Wrong use that is plain from the command line gets one clear message and exit status 2."""
+
+import sys
+
+import pytest
+
+from ddpdoctor.cli.app import main
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("check trian.py", "Did you mean train.py?"),
+        ("check .", "is a folder"),
+        ("check", "no target"),
+        ("check train.py --epochs 3", "go after --"),
+        ("check --workers two train.py", "--workers takes counts"),
+        ("check --start-methods clone train.py", "not 'clone'"),
+        ("check --timeout 0 train.py", "must be more than 0"),
+        ("check --ignore worker-hung train.py", "Did you mean worker-hang?"),
+        ("check --python /no/python train.py", "no such interpreter"),
+        ("check --json train.py train.py", "would overwrite train.py"),
+        (f"attach {2**22 + 1}", "no such process"),
+    ],
+)
+def test_wrong_use(job, monkeypatch, capsys, line, message):
+    job.write("train.py", "print('training')")
+    before = job.contents()
+    monkeypatch.chdir(job.folder)
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr(sys, "argv", ["ddpdoctor", *line.split()])
+    with pytest.raises(SystemExit) as ending:
+        main()
+    stdout, stderr = capsys.readouterr()
+    assert (ending.value.code, stdout) == (2, "")
+    assert message in stderr
+    assert "Traceback" not in stderr
+    assert job.contents() == before

@@ -1,0 +1,47 @@
+"""Patches in a real job: the libraries' targets are there, and one that is not does no harm."""
+
+import subprocess
+import sys
+
+from ..logic.probe.test_structure import NEED_TORCH
+from ..support import PATIENCE
+
+
+def test_a_library_that_has_changed_makes_the_run_incomplete(job):
+    job.write("site-packages/httpx.py", "__version__ = '99'\nclass HTTPTransport: pass")
+    job.write("site-packages/tokenizers.py", "")
+    job.environment["PYTHONPATH"] = str(job.folder / "site-packages")
+    job.write("train.py", "import httpx, tokenizers")
+    result = job.check("-v")
+    result.assert_ran_to_its_end()
+    assert (result.status, result.report["findings"]) == (3, [])
+    assert "uploads through httpx" in result.not_examined and "httpx 99" in result.not_examined
+    assert "tokenizers.Tokenizer.save could not be patched" in result.stderr
+    assert "tokenizers" not in result.not_examined
+
+
+def test_a_stand_in_that_cannot_be_set_up_makes_the_run_incomplete(job):
+    result = job.script("""
+        del torch.utils.backend_registration._setup_privateuseone_for_python_backend
+        import torch_npu
+    """).check()  # fmt: skip
+    assert (result.status, result.report["findings"]) == (3, [])
+    assert "the stand-in NPU needs a later torch" in result.not_examined
+
+
+def test_the_modules_that_need_torch_can_each_be_imported_alone():
+    program = (
+        "import importlib, sys\n"
+        "for name in sys.argv[1:]:\n"
+        "    for loaded in [n for n in sys.modules if n.startswith('ddpdoctor')]:\n"
+        "        del sys.modules[loaded]\n"
+        "    print(importlib.import_module(f'ddpdoctor.probe.{name}').__name__)\n"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program, *NEED_TORCH],
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    assert (done.returncode, len(done.stdout.split())) == (0, len(NEED_TORCH)), done.stderr
+    assert NEED_TORCH
