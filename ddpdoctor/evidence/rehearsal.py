@@ -13,6 +13,7 @@ WeightRole = Literal["wrapped", "loose", "buffer", "broadcast-buffer"]
 # Why a data-parallel wrapper makes a collective by itself. Empty for one that the job calls.
 Automatic = Literal["", "wrapping", "gradients", "buffers"]
 SidePurpose = Literal["resume", "nodes"]
+TRANSFERS = ("send", "recv", "isend", "irecv")
 
 
 @dataclass
@@ -143,7 +144,7 @@ class Collective(ScriptRecord):
     @property
     def is_transfer(self) -> bool:
         """From one rank to another; `members` are then the sender and the receiver."""
-        return self.kind in ("send", "recv", "isend", "irecv")
+        return self.kind in TRANSFERS
 
 
 @dataclass

@@ -53,7 +53,6 @@ class DeviceContext:
         self.version = ""
         # Other names that lead to it, as "cuda" does once an NPU job has asked for that.
         self.aliases: list[str] = []
-        self.simulated = False
         self._stand_in: StandIn | None = None
         self.initialised = False
         # The driver has been opened, which is enough to rule the device out for forked children.
@@ -68,8 +67,11 @@ class DeviceContext:
         self._reported: set[Any] = set()
 
     def adopt(self, kind: DeviceKind, count: int, stand_in: StandIn | None = None) -> None:
-        self.kind, self.count = kind, count
-        self._stand_in, self.simulated = stand_in, stand_in is not None
+        self.kind, self.count, self._stand_in = kind, count, stand_in
+
+    @property
+    def simulated(self) -> bool:
+        return self._stand_in is not None
 
     def note_version(self, version: str) -> None:
         self.version = version

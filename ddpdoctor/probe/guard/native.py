@@ -23,9 +23,8 @@ def for_reading(path: Any) -> Any:
     try:
         return files.readable(path)
     except OSError:
-        return process.folder.layer + files.resolved(
-            path
-        )  # the job deleted it, so give a path that is missing
+        # The job deleted it, so give a path that is missing.
+        return process.folder.layer + files.resolved(path)
 
 
 def for_writing(path: Any) -> Any:

@@ -51,9 +51,8 @@ def count() -> int:
     try:
         return sum(not _is_tensor(descriptor) for descriptor in all_open())
     except OSError:
-        return resource.getrlimit(resource.RLIMIT_NOFILE)[
-            0
-        ]  # listing them takes one, and none is left
+        # Listing them takes one, and none is left.
+        return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def _is_tensor(descriptor: int) -> bool:

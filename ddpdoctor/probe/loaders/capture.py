@@ -246,11 +246,8 @@ def _examine_remaining() -> None:
 def _take_up_idle_datasets() -> None:
     """Those whose loader the script would only build later, as for validation."""
     try:
-        found = (
-            idle.datasets(tracked.loader.dataset for tracked in _of_this_process())
-            if _of_this_process()
-            else {}
-        )
+        in_use = [tracked.loader.dataset for tracked in _of_this_process()]
+        found = idle.datasets(in_use) if in_use else {}
         for name, dataset in found.items():
             if (
                 process.plan.command != "scan-dataset"

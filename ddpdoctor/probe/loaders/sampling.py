@@ -45,9 +45,8 @@ def walk(tracked: TrackedLoader, facts: Loader, to_its_end: bool = False) -> lis
     tracked.is_whole_epoch = is_whole and len(batches) <= wanted
     tracked.index_batches = batches[:wanted]
     if is_whole and not tracked.is_whole_epoch:
-        tracked.index_batches.insert(
-            2, batches[-1]
-        )  # the last batch is short: load it before time runs out
+        # The last batch is short: load it before time runs out.
+        tracked.index_batches.insert(2, batches[-1])
     return batches
 
 

@@ -192,9 +192,8 @@ class Scanner:
         keeps = not self._job.facts.default_collate and not singly
         good, samples, sample = [], [], None
         for position in positions:
-            del (
-                sample
-            )  # before loading, so that the next one reuses memory which is still in the cache
+            # Before loading, so that the next one reuses memory which is still in the cache.
+            del sample
             sample = self._inspect(position, self._get)
             if sample is not FAILED:
                 good.append(position)

@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from ....evidence.base import Frame
-from ....evidence.rehearsal import Automatic, Collective, Joined, ReceivesFromAnyone
+from ....evidence.rehearsal import TRANSFERS, Automatic, Collective, Joined, ReceivesFromAnyone
 from ...core import attribution, frames, patching
 from ...core.patching import Call, replace, wrap
 from ...core.process import process
@@ -23,7 +23,7 @@ from .tensors import is_tensor
 # For each function, the argument whose size and type all ranks must agree on.
 _COMPARED = {
     **dict.fromkeys(("all_reduce", "broadcast", "reduce", "gather", "scatter"), "tensor"),
-    **dict.fromkeys(("send", "recv", "isend", "irecv"), "tensor"),
+    **dict.fromkeys(TRANSFERS, "tensor"),
     **dict.fromkeys(("all_gather_into_tensor", "all_gather_single"), "output_tensor"),
     **dict.fromkeys(("reduce_scatter_tensor", "reduce_scatter_single"), "input"),
     **dict.fromkeys(("gather_into_tensor", "gather_single"), "tensor"),
@@ -35,7 +35,6 @@ _COMPARED = {
     **dict.fromkeys(("all_gather_object", "gather_object"), ""),
     **dict.fromkeys(("broadcast_object_list", "scatter_object_list"), ""),
 }
-_ONE_TO_ONE = ("send", "recv", "isend", "irecv")
 _SAME_AS = {
     "gather_single": "gather_into_tensor",
     "all_gather_single": "all_gather_into_tensor",
@@ -122,7 +121,7 @@ def _describe(kind: str, arguments: dict[str, Any]) -> None:
     own = arguments.get("tensor", tensors[0] if tensors else None)
     root = _named_rank(arguments)
     pair = None
-    if kind in _ONE_TO_ONE:
+    if kind in TRANSFERS:
         if root is None:
             process.emit(ReceivesFromAnyone())
             return
