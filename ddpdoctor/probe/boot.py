@@ -14,7 +14,7 @@ from .core import stack_dumps
 from .core.integration import Feature
 from .core.process import process
 from .devices import watching
-from .guard import commands, denials, files, imports, native, network
+from .guard import commands, denials, files, imports, native, network, offline
 from .launch import rendezvous
 from .lifecycle import children, crashes, main_script, seeding, shutdown, stopping
 from .loaders import capture, matrix, module_state, watch
@@ -48,7 +48,7 @@ FEATURES = (
     Row(
         "guard",
         _always,
-        [part.install for part in (files, denials, native, imports, commands, network)],
+        [part.install for part in (files, denials, native, imports, commands, network, offline)],
     ),
     Row("script", _always, [part.install for part in (main_script, children, stopping, crashes)]),
     Row("launch", _always, [rendezvous.install]),

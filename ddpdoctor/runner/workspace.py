@@ -16,7 +16,7 @@ from ..errors import WrongUse
 from ..evidence.base import encode
 from ..protocol.commands import GUARDED
 from ..protocol.plan import FOLDER_VARIABLE, Plan, RunFolder
-from . import keeper
+from . import keeper, trackers
 from .target import Target
 
 _PACKAGE = Path(__file__).parents[1]
@@ -31,15 +31,6 @@ _CLEARED = (
     *("LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE", "PYTHONINSPECT"),
 )
 _KEPT = ("SLURM_TMPDIR", "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")
-_TRACKERS_OFF = {
-    "WANDB_MODE": "disabled",
-    "SWANLAB_MODE": "disabled",
-    "COMET_MODE": "offline",
-    "COMET_START_ONLINE": "0",
-    "NEPTUNE_MODE": "debug",
-    "CLEARML_OFFLINE_MODE": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
 # Ninja builds there from files that Python rewrites. Were those diverted, it would build old code.
 _BUILD_CACHE = "TORCH_EXTENSIONS_DIR"
 # The variable that moves each cache, and its place under the user's cache folder.
@@ -113,8 +104,7 @@ def _environment(folder: RunFolder, plan: Plan, target: Target) -> dict[str, str
         environment["MASTER_ADDR"] = "127.0.0.1"
     path = [folder.shims, os.path.dirname(plan.python), environment.get("PATH", os.defpath)]
     environment.update(
-        _TRACKERS_OFF,
-        MLFLOW_TRACKING_URI=f"file:{folder.tmp}/mlruns",
+        trackers.variables(folder.tmp),
         PATH=os.pathsep.join(path),
         PYTHONPATH=os.pathsep.join(filter(None, [folder.boot, environment.get("PYTHONPATH")])),
         PYTHONDONTWRITEBYTECODE="1",

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import errno
-import os
 import re
-import sys
 import threading
 from typing import Any
 
@@ -15,7 +12,6 @@ from ..core import frames, patching
 from ..core.patching import Call, wrap
 from ..core.process import process
 from ..core.registry import Registry
-from .layer import Denied
 
 # Services that are read by POST.
 _READING_POST = re.compile(r"oauth|/token\b|/_search\b|/objects/batch|upload-pack")
@@ -23,18 +19,6 @@ _READING_POST = re.compile(r"oauth|/token\b|/_search\b|/objects/batch|upload-pac
 READING_POSTS: Registry[str] = Registry()
 UPLOADING_GETS: Registry[str] = Registry()
 _INSTANCE_TOKEN = "/latest/api/token"
-
-
-def is_loopback(host: Any) -> bool:
-    import ipaddress
-    import socket
-
-    name = os.fsdecode(host or "localhost")
-    try:
-        address = ipaddress.ip_address(name)
-    except ValueError:
-        return name in ("localhost", socket.gethostname())
-    return address.is_loopback or address.is_unspecified
 
 
 def refuses(method: str, host: str, target: str) -> bool:
@@ -98,22 +82,8 @@ def turning_off(tracker: str, **settings: Any) -> Call:
     return call
 
 
-def _refuse_connection(event: str, args: tuple[Any, ...]) -> None:
-    if event in ("socket.connect", "socket.sendto") and isinstance(args[1], tuple):
-        host = args[1][0]
-    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
-        host = args[0]
-    else:
-        return
-    if not is_loopback(host):
-        process.emit(Refusal("connection", os.fsdecode(host), frames.caller()))
-        raise Denied(errno.ENETUNREACH, f"--offline refused a connection to {host}")
-
-
 def install() -> None:
     patching.install(
         wrap("http.client", "HTTPConnection.putrequest", _http_request),
         wrap("smtplib", "SMTP.sendmail", _send_mail),
     )
-    if process.plan.offline:
-        sys.addaudithook(_refuse_connection)
