@@ -14,7 +14,7 @@ from .evidence.loaders import Global, Loader, LoaderBuilt
 from .evidence.measures import SharedHandle
 from .evidence.rehearsal import StaleState
 from .finding import Report
-from .protocol.commands import GUARDED
+from .protocol.commands import REFUSABLE
 from .redaction import Redactor, is_secret_name, string_literals
 
 # Names in code and keys that link records. The checks decide on them, and they are never data.
@@ -70,7 +70,7 @@ def withhold_values(records: list[Record], report: Report | None, redactor: Reda
         elif isinstance(item, (Culprit, SharedHandle)) and is_secret_name(item.attribute):
             statements = [item.expression, *(item.setup if isinstance(item, Culprit) else ())]
             redactor.learn(string_literals("\n".join(statements)))
-        elif isinstance(item, Refusal) and item.what.partition(" ")[0] in GUARDED:
+        elif isinstance(item, Refusal) and item.what.partition(" ")[0] in REFUSABLE:
             redactor.learn_from_text(item.what)
             item.what = _without_arguments(item.what, redactor)
 

@@ -179,13 +179,16 @@ class Job:
         self.write("train.py", text, HEADER)
         return self
 
-    def contents(self):
+    def contents(self, folder=None):
+        """A file's change time also tells of a change of its mode, owner, times or links."""
+        folder = folder or self.folder
         return {
             path: (
                 path.lstat().st_mode,
+                path.lstat().st_ctime_ns,
                 path.is_file() and hashlib.sha1(path.read_bytes()).digest(),
             )
-            for path in self.folder.rglob("*")
+            for path in folder.rglob("*")
         }
 
     def start(self, *arguments, prefix=(), **options):

@@ -15,7 +15,7 @@ from ..evidence.job import Machine
 from ..evidence.view import Evidence
 from ..finding import Check
 from ..protocol.plan import Command, Plan
-from ..runner import landlock, machine, nodes, scan_state, target
+from ..runner import machine, nodes, scan_state, target
 from ..runner.examination import Examination
 from ..runner.rehearsal import Rehearsal
 from . import options, output
@@ -155,7 +155,6 @@ def _plan(command: Command, settings: Settings, job: target.Target, here: Machin
         cpus=here.cpus,
         free_memory=here.free_memory,
         writable=[_writable_folder(name) for name in settings.allow_write or ()],
-        landlock=landlock.is_usable(),
         user_package=job.package,
     )
     plan.steps, plan.epochs = settings.steps or plan.steps, settings.epochs or plan.epochs

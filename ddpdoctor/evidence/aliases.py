@@ -28,6 +28,10 @@ _MOVED_MODULES = {
     "evidence.stacks": "protocol.stacks",
 }
 _MOVED_NAMES = {
+    "evidence.commands": {
+        "FILE_COMMANDS": "evidence.aliases:_FILE_COMMANDS",
+        "GUARDED": "protocol.commands:REFUSABLE",
+    },
     "evidence.job": {"Gap": "evidence.job:NotExamined"},
     "evidence.ledger": {"Ledger": "evidence.collective_matcher:CollectiveMatcher"},
     "evidence.loaders": {
@@ -37,6 +41,7 @@ _MOVED_NAMES = {
     "evidence.pulse": {"Pulse": "protocol.heartbeat:Heartbeat"},
     "finding": {"Omission": "evidence.job:NotExamined"},
 }
+_FILE_COMMANDS = ("mkdir", "rm", "rmdir", "cp", "mv", "touch", "ln", "chmod", "tee")
 _CRASH_FLAGS: dict[str, Cause] = {
     "after_replay": "replay",
     "wanted_launcher": "world-size",
@@ -58,6 +63,8 @@ def _look_up(module: str, name: str) -> Any:
     found = getattr(importlib.import_module(f"ddpdoctor.{home}"), new_name)
     if new_name == "RunFolder":  # not in `install`, since its module imports this package
         found.pulse = found.heartbeat
+    if new_name == "Plan":
+        found.landlock = False
     return found
 
 

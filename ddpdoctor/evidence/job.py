@@ -27,7 +27,7 @@ RefusalKind = Literal[
     "connection",
 ]  # fmt: skip
 Ending = Literal[
-    "exited", "done", "timeout", "idle", "stalled", "diverged", "memory", "interrupted"
+    "exited", "done", "timeout", "idle", "stalled", "diverged", "memory", "interrupted", "not-run"
 ]
 
 
@@ -140,6 +140,8 @@ class Refusal(Record):
     what: str
     place: Frame | None = None
     tracker: str = ""  # the package, where it is one
+    # The job reads the output of this command, and got none.
+    is_awaited: bool = False
 
 
 @dataclass
@@ -195,6 +197,8 @@ class JobEnded(ScriptRecord):
     status: int | None
     output: str
     diverted: list[str]
+    # The places that were really written.
+    written: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -9,7 +9,7 @@ from ..evidence.units import counted, numbered
 from ..finding import Check, Finding, Fix, Report
 from .causes import Event, LogReader
 
-_NO_GUARD = {"protection": "", "diverted": [], "refused": []}
+_NO_GUARD = {"protection": "", "diverted": [], "written": [], "refused": []}
 
 
 def _script(reader: LogReader) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..evidence.base import decode
+from ..protocol import guard
 from ..protocol.log import Writer
 from ..protocol.plan import FOLDER_VARIABLE, Command, Plan, RunFolder
 from . import integrations
@@ -14,7 +15,7 @@ from .core import stack_dumps
 from .core.integration import Feature
 from .core.process import process
 from .devices import watching
-from .guard import commands, denials, files, imports, native, network, offline
+from .guard import commands, denials, files, network, offline
 from .launch import rendezvous
 from .lifecycle import children, crashes, main_script, seeding, shutdown, stopping
 from .loaders import capture, matrix, module_state, watch
@@ -48,7 +49,7 @@ FEATURES = (
     Row(
         "guard",
         _always,
-        [part.install for part in (files, denials, native, imports, commands, network, offline)],
+        [part.install for part in (files, denials, commands, network, offline)],
     ),
     Row("script", _always, [part.install for part in (main_script, children, stopping, crashes)]),
     Row("launch", _always, [rendezvous.install]),
@@ -68,6 +69,7 @@ FEATURES = (
 
 
 def start() -> None:
+    guard.ask("probed")
     folder = RunFolder(os.environ[FOLDER_VARIABLE])
     with open(folder.plan, "rb") as file:
         process.join_run(decode(file.read()), folder, Writer(folder.evidence).write)

@@ -12,6 +12,7 @@ from typing import Any
 # fmt: off
 PACKAGE = ''
 # fmt: on
+_OLDEST_PYTHON = (3, 9)
 
 
 def _load(spec: Any) -> None:
@@ -22,7 +23,8 @@ def _load(spec: Any) -> None:
 def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != here]
-    if "DDPDOCTOR_RUN" in os.environ:
+    # An older Python may be a system's tool. The guard stops it if it turns out to be the job.
+    if "DDPDOCTOR_RUN" in os.environ and sys.version_info[:2] >= _OLDEST_PYTHON:
         # With PYTHONPATH=., a file of the user's could stand in for a standard module.
         users = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep)]
         whole_path = sys.path[:]
@@ -31,8 +33,8 @@ def _start() -> None:
             _load(importlib.util.spec_from_file_location("ddpdoctor", f"{PACKAGE}/__init__.py"))
             importlib.import_module("ddpdoctor.probe.boot").start()
         except BaseException as error:
-            # Python would carry on, and run the job without its guard.
-            sys.stderr.write(f"ddpdoctor's probe could not start: {error!r}\n")
+            # Python would carry on, and run the job unwatched. This tells the guard to stop it.
+            os.path.exists("/proc/ddpdoctor/unreached/" + ascii(error)[:1000])
             os._exit(70)
         sys.path[:] = whole_path
     users_own = importlib.machinery.PathFinder.find_spec("sitecustomize")

@@ -1,19 +1,18 @@
-"""The programs that the guard stands in front of. The runner puts a shim for each on PATH."""
+"""The programs that reach beyond this machine's files, by the kind of harm that they can do."""
 
 from __future__ import annotations
 
 from ..evidence.job import RefusalKind
 
 _KINDS: dict[RefusalKind, str] = {
-    "scheduler": "sbatch srun salloc scancel scontrol qsub qdel bsub bkill condor_submit kubectl "
-    "docker ray sky crontab at",
-    "installer": "pip pip3 pipx uv conda mamba micromamba apt apt-get dpkg yum dnf brew poetry",
-    "upload": "aws gsutil gcloud az azcopy s3cmd s5cmd rclone ossutil hdfs hadoop scp sftp rsync "
-    "ssh curl wget hf huggingface-cli dvc mail sendmail",
-    "tracker": "wandb mlflow tensorboard clearml-task neptune comet",
+    "scheduler": "sbatch srun salloc scancel scontrol qsub qdel qalter bsub bkill bmod "
+    "condor_submit condor_rm kubectl helm docker podman ray sky crontab at",
+    "installer": "pip pipx uv uvx conda mamba micromamba pixi poetry pdm pipenv apt apt-get dpkg "
+    "yum dnf apk brew",
+    "upload": "aws awscli gsutil gcloud az azcopy s3cmd s5cmd rclone ossutil hdfs hadoop scp sftp "
+    "rsync ssh pdsh curl wget hf huggingface-cli dvc gh mail sendmail",
+    "tracker": "wandb mlflow tensorboard clearml-task neptune comet trackio",
     "git write": "git",
-    "system command": "pkill killall shutdown poweroff reboot sudo",
+    "system command": "pkill killall shutdown poweroff reboot systemctl sudo",
 }
 REFUSABLE = {name: kind for kind, names in _KINDS.items() for name in names.split()}
-FILE_COMMANDS = ("mkdir", "rm", "rmdir", "cp", "mv", "touch", "ln", "chmod", "tee")
-GUARDED = (*REFUSABLE, *FILE_COMMANDS)

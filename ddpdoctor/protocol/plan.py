@@ -60,9 +60,8 @@ class Plan(Value):
     cpus: int = 1
     free_memory: int = 0
     writable: list[str] = field(default_factory=list)
-    # Download caches: the job may add files there, and what was there before is protected.
+    # How the paths of download caches begin. New files there are really written.
     caches: list[str] = field(default_factory=list)
-    landlock: bool = False
     # Folders of installed packages that count as the user's own code.
     user_package: str = ""
     # A rehearsal's turns. If it is patient, a slow loop gets all of them.
@@ -96,6 +95,7 @@ class RunFolder:
         self.tmp = os.path.join(root, "tmp")
         self.boot = os.path.join(root, "boot")
         self.shims = os.path.join(root, "bin")
+        self.reserve = os.path.join(root, "reserve")
         self.notes = os.path.join(root, "notes")
 
     def note(self, name: str) -> str:
@@ -107,6 +107,9 @@ class RunFolder:
 
     def heartbeat(self, pid: int) -> str:
         return self.note(f"heartbeat-{pid}")
+
+    def opened(self, pid: int) -> str:
+        return self.note(f"opened-{pid}")
 
     def shutdown_flag(self, pid: int) -> str:
         return self.note(f"shutdown-{pid}")

@@ -32,6 +32,7 @@ def merge(reports: list[Report]) -> Report:
     guard = {
         "protection": first.guard["protection"],
         "diverted": list(dict.fromkeys(p for report in reports for p in report.guard["diverted"])),
+        "written": sorted({p for report in reports for p in report.guard.get("written", ())}),
         "refused": list(
             {str(r): r for report in reports for r in report.guard["refused"]}.values()
         ),

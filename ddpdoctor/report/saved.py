@@ -111,7 +111,11 @@ class _Refusal(TypedDict):
     what: str
 
 
-class _Guard(TypedDict):
+class _LaterGuard(TypedDict, total=False):
+    written: list[str]
+
+
+class _Guard(_LaterGuard):
     protection: str
     diverted: list[str]
     refused: list[_Refusal]

@@ -51,6 +51,11 @@ def run_lines(report: Report) -> Iterator[tuple[str, str]]:
         yield "guard", guard["protection"]
     if guard["diverted"]:
         yield "diverted", f"to scratch and discarded: {files_text(guard['diverted'])}"
+    if guard.get("written"):
+        yield (
+            "written",
+            "really:\n" + "\n".join(name.replace("\n", "\\n") for name in guard["written"]),
+        )
     if guard["refused"]:
         refusals = guard["refused"][:_REFUSALS_SHOWN]
         yield "refused", "\n".join(f"{refusal['what']} ({refusal['kind']})" for refusal in refusals)

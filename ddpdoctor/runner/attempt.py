@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from ..evidence.base import Record, ScriptRecord
+from ..evidence.base import Attribution, Record, ScriptRecord
 from ..evidence.job import Crash, JobEnded
+from ..evidence.rehearsal import FileUse
 from ..protocol.plan import Plan, RunFolder
+from ..protocol.view import View
 from . import workspace
+from .guard import changes
 from .job import Job
 from .supervisor import Supervisor
 from .target import Target
@@ -65,16 +69,30 @@ def run(
     with workspace.create(plan, target) as (folder, environment):
         if inheriting is not None:
             workspace.inherit(folder, inheriting)
-        writable = [*plan.writable, *plan.caches] if plan.landlock else None
-        job = Job(target.command(ranks), environment, folder.root, writable, observer.on_output)
+        job = Job(target.command(ranks), environment, folder.root, observer.on_output)
         try:
             supervisor = Supervisor(job, plan, folder, observer.on_record)
             end = supervisor.run(lambda: observer.interrupted)
             result = Attempt([*supervisor.records, end], end, time.monotonic() - started)
+            job.end_processes()
+            _add_guards_account(result, folder)
             if afterwards is not None:
-                job.end_processes()
                 afterwards(result, folder)
         finally:
             job.close()
     end.output, end.attempt = job.output, plan.attempt
     return result
+
+
+def _add_guards_account(result: Attempt, folder: RunFolder) -> None:
+    view = View(folder)
+    with contextlib.closing(view.journal):
+        view.refresh()
+    result.end.diverted = changes.diverted(view, {use.path for use in result.of(FileUse)})
+    result.end.written = changes.written(view)
+    # The probe has done this for exceptions. What is left died of a signal, or was no Python.
+    for record in result.records:
+        failure = getattr(record, "failure", None)
+        denial = view.denial_before(record.pid, record.time) if failure else ""
+        if failure and denial and not failure.attribution:
+            failure.attribution = Attribution("guard", "seen", denial)

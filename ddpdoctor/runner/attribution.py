@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 
 from ..evidence.base import Attribution
@@ -11,14 +10,10 @@ from ..evidence.job import Crash, Refusal
 from ..protocol.plan import Plan
 from .attempt import Attempt
 
-# As coreutils, the shell and compilers word it. Python's own errors are judged in the probe.
-_DENIED = re.compile(r"^(?!\w*Error\b|\s)(.*): Permission denied$", re.M)
-_NOT_THERE = re.compile(
-    r"^(?!\w*Error\b|\s).*?([^\s'\u2018]+)['\u2019]?"
-    r": (Directory nonexistent|No such file or directory)$",
-    re.M,
-)
-_FOLLOWS_A_COMMAND = re.compile(r"FileNotFound|CalledProcess|NotADirectory|OSError|exit|SystemExit")
+_BRING_FILES = ("installer", "upload", "git write")
+_LACKING_A_FILE = ("FileNotFoundError", "CalledProcessError", "subprocess.CalledProcessError")
+_LACKING_A_PACKAGE = ("ImportError", "ModuleNotFoundError", "PackageNotFoundError")
+_NEXT_LINES = 3
 _ABOUT_DEVICES = re.compile(r"cuda|cudnn|gpu|\bnpu|_npu|[nh]ccl|device|triton|accelerator", re.I)
 _INSISTS = re.compile(r"SystemExit|Assertion|RuntimeError|ValueError|Exception|NotImplemented")
 
@@ -50,17 +45,8 @@ def attribute_crash(attempt: Attempt, plan: Plan) -> None:
     crash = attempt.crash
     if crash is None or crash.failure.attribution or crash.kind in ("target", "arguments"):
         return
-    denied = _DENIED.search(attempt.end.output) if plan.landlock else None
-    denied = denied or _missed_in_scratch(attempt)
-    refusal = next((r for r in attempt.of(Refusal) if _follows_from(crash, r)), None)
-    if denied and (_FOLLOWS_A_COMMAND.match(crash.failure.type) or "system" in crash.source):
-        crash.failure.attribution = Attribution(
-            "guard",
-            "guessed",
-            f"the guard kept a file from another program ({denied[0].strip()}), and then came "
-            f"{crash.failure.headline}. To let the job really write there, add --allow-write DIR",
-        )
-    elif (
+    refusal = next((r for r in attempt.of(Refusal)[::-1] if _follows_from(crash, r)), None)
+    if (
         plan.accelerator == "none"
         and _INSISTS.match(crash.failure.type)
         and _is_about_devices(crash)
@@ -76,25 +62,26 @@ def attribute_crash(attempt: Attempt, plan: Plan) -> None:
         )
 
 
-def _missed_in_scratch(attempt: Attempt) -> re.Match[str] | None:
-    """Other programs see neither the files nor the folders that the job has made."""
-    for found in _NOT_THERE.finditer(attempt.end.output):
-        path = os.path.realpath(found[1])
-        places = (path, os.path.dirname(path))
-        if any(place in attempt.end.diverted and not os.path.exists(place) for place in places):
-            return found
-    return None
-
-
 def _follows_from(crash: Crash, refusal: Refusal) -> bool:
+    """Whether the job lacks what the command would have given it.
+
+    No rerun can settle that, since the command must never run.
+    """
+    failure, there = crash.failure, refusal.place
+    if refusal.time > crash.time or refusal.kind == "connection":
+        return False
     if refusal.kind == "tracker":
-        return refusal.tracker in crash.source + crash.failure.message
-    if refusal.kind == "installer" and "ImportError" in crash.failure.type.replace(
-        "ModuleNotFound", "Import"
-    ):
-        return True
-    here, there = crash.failure.place, refusal.place
-    is_next_door = bool(
-        here and there and here.file == there.file and 0 <= here.line - there.line <= 3
+        return any(f"/{refusal.tracker}/" in frame.file for frame in failure.frames) or bool(
+            re.search(rf"\b{refusal.tracker}\.", crash.source)
+        )
+    is_of_the_shell = not failure.frames and crash.kind == "exit"
+    is_next_door = there is not None and any(
+        frame.file == there.file and 0 <= frame.line - there.line <= _NEXT_LINES
+        for frame in (*failure.frames[-1:], failure.place)
+        if frame
     )
-    return is_next_door or bool(_FOLLOWS_A_COMMAND.match(crash.failure.type))
+    if refusal.is_awaited and (is_next_door or is_of_the_shell):
+        return True
+    lacks_a_file = is_of_the_shell or failure.type in _LACKING_A_FILE
+    lacks_a_package = refusal.kind == "installer" and failure.type in _LACKING_A_PACKAGE
+    return lacks_a_package or (refusal.kind in _BRING_FILES and (lacks_a_file or is_next_door))

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..errors import WrongUse
 from ..evidence.base import Attribution, Record, ScriptRecord
-from ..evidence.job import Finished, Launched, Machine, NotExamined
+from ..evidence.job import Finished, JobEnded, Launched, Machine, NotExamined
 from ..evidence.loaders import Loader, LoaderBuilt, LoaderTaken, TrialEnded
 from ..evidence.scan import BadSample, ScanEnded
 from ..evidence.view import Evidence
@@ -15,6 +15,7 @@ from ..paths import place_text
 from ..protocol.plan import Plan, RunFolder
 from . import attempt, attribution
 from .attempt import Attempt, Observer
+from .machine import guard_obstacle
 from .target import Target
 
 _MAX_ATTEMPTS = 12
@@ -29,17 +30,33 @@ class Examination:
         self._ranks = plan.nproc if (plan.nproc or 0) > 1 else None
         # From earlier attempts, whose trials still count.
         self._kept: list[Record] = []
+        self._written: set[str] = set()
 
     def run(self, machine: Machine) -> Evidence:
+        if obstacle := guard_obstacle():
+            return self._not_run(machine, obstacle)
         last = self._first_attempt()
         if self._needs_launcher(last):
             self._ranks = self._plan.nproc or DEFAULT_RANKS
             last = self._attempt(f"the script needs a launcher; starting {self._ranks} ranks")
         last = self._without_stand_in(self._confirm(self._complete(last)))
         self._reject_wrong_use(last)
+        last.end.written = sorted(self._written)
         return Evidence(
             self._plan.command, self._target.label, [machine, *self._kept, *last.records]
         )
+
+    def _not_run(self, machine: Machine, obstacle: str) -> Evidence:
+        why = (
+            f"it was not started, since the guard cannot protect your files here ({obstacle}). "
+            "It needs Linux 4.8 or later, and leave to use ptrace and seccomp on its own children"
+        )
+        records = [
+            machine,
+            NotExamined("the job", why, blocking=True),
+            JobEnded("not-run", None, "", []),
+        ]
+        return Evidence(self._plan.command, self._target.label, records)
 
     def _first_attempt(self) -> Attempt:
         return self._attempt()
@@ -55,8 +72,12 @@ class Examination:
         result = attempt.run(
             self._target, plan, self._ranks, self._observer, None, self._afterwards
         )
-        attribution.attribute_crash(result, plan)
+        self._take_in(result, plan)
         return result
+
+    def _take_in(self, result: Attempt, plan: Plan) -> None:
+        attribution.attribute_crash(result, plan)
+        self._written.update(result.end.written)
 
     def _can_retry(self, last: Attempt) -> bool:
         is_cut_off = last.end.how in ("interrupted", "timeout", "memory", "diverged")

@@ -9,13 +9,14 @@ import select
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 
 from ..errors import WrongUse
 
+_STOPPING_SECONDS = 2.0
 _TAIL_BYTES = 64 << 10
 _PACKAGE_PARENT = Path(__file__).parents[2]
 
@@ -26,10 +27,8 @@ class Job:
         command: list[str],
         environment: dict[str, str],
         folder: str,
-        writable: list[str] | None,
         on_output: Callable[[bytes], None],
     ) -> None:
-        """`writable` is what Landlock allows, or None to do without it."""
         self.pid = 0
         self.status: int | None = None
         self._tail = b""
@@ -48,7 +47,6 @@ class Job:
             "cwd": os.getcwd(),
             "environment": environment,
             "folder": folder,
-            "writable": writable,
         }
         self._keeper.stdin.write(json.dumps(orders).encode() + b"\n")
         self._reader = threading.Thread(target=self._read_output, args=(on_output,), daemon=True)
@@ -73,7 +71,22 @@ class Job:
         news = json.loads(line) if line else {"status": self.status or -1}
         if "error" in news:
             raise WrongUse(f"the job could not be started: {news['error']}")
-        self.pid, self.status = news.get("pid", self.pid), news.get("status")
+        self.pid, self.status = news.get("pid", self.pid), news.get("status", self.status)
+
+    @contextlib.contextmanager
+    def lent(self, pid: int) -> Iterator[None]:
+        """The process is stopped and not traced meanwhile, so that a debugger can attach."""
+        self._order(f"lend {pid}")
+        try:
+            self.wait_for_news(_STOPPING_SECONDS)
+            yield
+        finally:
+            self._order(f"reclaim {pid}")
+
+    def _order(self, line: str) -> None:
+        assert self._keeper.stdin is not None
+        with contextlib.suppress(OSError):
+            self._keeper.stdin.write(f"{line}\n".encode())
 
     def processes(self) -> list[psutil.Process]:
         try:
@@ -82,11 +95,10 @@ class Job:
             return []
 
     def end_processes(self) -> None:
-        assert self._keeper.stdin and self._keeper.stdout
-        with contextlib.suppress(OSError):
-            self._keeper.stdin.write(b"end\n")
-            while (line := self._keeper.stdout.readline()) and b"ended" not in line:
-                pass
+        assert self._keeper.stdout is not None
+        self._order("end")
+        while (line := self._keeper.stdout.readline()) and b"ended" not in line:
+            pass
 
     def close(self) -> None:
         """End every process of the job and remove its scratch folder."""

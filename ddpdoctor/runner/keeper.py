@@ -1,8 +1,9 @@
-"""The job's parent. When its input closes, it ends every process below it and clears up.
+"""The job's parent and tracer. When its input closes, it ends every process below it and clears up.
 
 That happens when ddpdoctor is done, and equally when ddpdoctor is killed.
-Run as: python -m ddpdoctor.runner.keeper, with one line of JSON on its input. A second line
-ends the processes and keeps the scratch folder.
+Run as: python -m ddpdoctor.runner.keeper, with one line of JSON on its input. Further lines are
+orders: `end` ends the processes and keeps the scratch folder; `lend PID` stops a process and lets
+go of it, so that py-spy can trace it, until `reclaim PID`.
 """
 
 from __future__ import annotations
@@ -15,64 +16,113 @@ import resource
 import select
 import shutil
 import signal
-import subprocess
 import sys
-from typing import Any
+import time
+from pathlib import Path
+from typing import Any, NoReturn
 
 import psutil
 
-from ..protocol.leftovers import remove_shared_memory
-from . import landlock
+from ..evidence.base import decode
+from ..protocol.plan import Plan, RunFolder
+from .guard import landlock, seccomp
+from .guard.judge import Guard
+from .guard.ptrace import ALL_THREADS
 
 _SET_CHILD_SUBREAPER = 36
-# These remove the job's shared memory and semaphores once the job is gone.
-_CLEANERS = ("resource_tracker", "torch_shm_manager")
-_CLEANER_SECONDS = 1.5
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_TICK_SECONDS = 0.05
+# A process that waits for a dead network disk cannot be killed.
+_DYING_SECONDS = 30.0
+
+
+class _Ended(BaseException):
+    """Raised in a signal's handler, to get out of the wait for the job."""
+
+
+class Keeper:
+    def __init__(self, orders: dict[str, Any]) -> None:
+        self._orders, self._folder = orders, RunFolder(orders["folder"])
+        self._plan: Plan = decode(Path(self._folder.plan).read_bytes())
+        self._guard = Guard(self._folder, self._plan)
+
+    def run(self) -> None:
+        try:
+            with contextlib.suppress(_Ended):
+                self._follow_job()
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            for number in (*_ENDING_SIGNALS, signal.SIGALRM):
+                signal.signal(number, signal.SIG_IGN)
+            _end_descendants()
+            self._guard.layer.clear_up()
+
+    def _follow_job(self) -> None:
+        tracer = self._guard.tracer
+        job = tracer.start(self._become_job)
+        _tell(pid=job.pid)
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        with contextlib.suppress(ValueError):  # it holds one for each process of the job
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        signal.signal(signal.SIGALRM, self._tick)
+        signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS)
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                ended = tracer.step()
+                if ended is not None and ended[0] == job.pid:
+                    complaint = job.complaint()
+                    _tell(**{"error": complaint} if complaint else {"status": ended[1]})
+        while True:
+            signal.pause()
+
+    def _become_job(self) -> NoReturn:
+        for number in (*_ENDING_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+        os.setsid()
+        os.chdir(self._orders["cwd"])
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):
+            # If memory runs out after all, the kernel takes the job first.
+            Path("/proc/self/oom_score_adj").write_text("1000")
+        if landlock.is_usable():
+            caches = map(os.path.dirname, self._plan.caches)
+            landlock.restrict_writes([self._folder.root, *self._plan.writable, *caches])
+        seccomp.load(seccomp.program(self._guard.trapped))
+        command = self._orders["command"]
+        os.execvpe(command[0], command, self._orders["environment"])
+
+    def _tick(self, *_: object) -> None:
+        while select.select([0], [], [], 0)[0]:
+            order, _space, pid = _line().decode().partition(" ")
+            if order == "lend":
+                self._guard.tracer.lend(int(pid), lambda: _tell(lent=True))
+            elif order == "reclaim":
+                self._guard.tracer.reclaim(int(pid))
+            else:
+                raise _Ended
+        signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS)
 
 
 def main() -> None:
-    orders = json.loads(sys.stdin.readline())
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+    orders = json.loads(sys.stdin.buffer.readline())  # nothing follows until we have answered
+    for number in _ENDING_SIGNALS:
         signal.signal(number, lambda *_: sys.exit(1))
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay below us
+    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay below us
     try:
-        job = _start(orders)
-        _tell(pid=job.pid)
-        while job.poll() is None and not select.select([sys.stdin], [], [], 0.05)[0]:
-            pass
-        if job.returncode is not None:
-            _tell(status=job.returncode)
-        if sys.stdin.readline():
-            _end_descendants()
-            _tell(ended=True)
-            sys.stdin.read()
-    except (OSError, subprocess.SubprocessError) as error:
+        Keeper(orders).run()
+        _tell(ended=True)
+        sys.stdin.buffer.read()
+    except OSError as error:
         _tell(error=str(error))
     finally:
-        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-            signal.signal(number, signal.SIG_IGN)
-        _end_descendants()
         remove(orders["folder"])
 
 
-def _start(orders: dict[str, Any]) -> subprocess.Popen[bytes]:
-    def confine() -> None:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-            score.write("1000")  # if memory runs out after all, the kernel takes the job first
-        if orders["writable"] is not None:
-            landlock.restrict_writes(orders["writable"])
-
-    return subprocess.Popen(
-        orders["command"],
-        cwd=orders["cwd"],
-        env=orders["environment"],
-        stdin=subprocess.DEVNULL,
-        stdout=sys.stderr,
-        preexec_fn=confine,
-        start_new_session=True,
-    )
+def _line() -> bytes:
+    """Unbuffered, so that `select` knows whether there is another."""
+    return b"".join(iter(lambda: os.read(0, 1).strip(b"\n"), b""))
 
 
 def _tell(**news: object) -> None:
@@ -80,25 +130,16 @@ def _tell(**news: object) -> None:
         os.write(1, json.dumps(news).encode() + b"\n")
 
 
-def _is_cleaner(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return any(name in " ".join(process.cmdline()) for name in _CLEANERS)
-    return False
-
-
 def _end_descendants() -> None:
-    spare_cleaners = True
-    for _ in range(100):  # a process may fork while its parent is being killed
-        everyone = psutil.Process().children(recursive=True)
-        if not everyone:
-            return
-        doomed = [p for p in everyone if not (spare_cleaners and _is_cleaner(p))]
-        for process in doomed:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs(doomed or everyone, timeout=_CLEANER_SECONDS)
-        remove_shared_memory(process.pid for process in doomed)
-        spare_cleaners = spare_cleaners and bool(doomed)
+    deadline = time.monotonic() + _DYING_SECONDS
+    with contextlib.suppress(ChildProcessError):
+        while time.monotonic() < deadline:  # a process may fork while its parent is being killed
+            for process in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            while os.waitpid(-1, ALL_THREADS | os.WNOHANG)[0]:
+                pass
+            time.sleep(0.005)
 
 
 def remove(folder: str) -> None:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 from ..evidence.job import Machine
-from . import landlock
+from .guard import landlock
 
 _SHM = "/dev/shm"
+_PACKAGE_PARENT = Path(__file__).parents[2]
+_TRIAL_SECONDS = 60
 
 
 def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
@@ -76,11 +81,24 @@ def shared_memory() -> tuple[int | None, int | None]:
     return (usage.total, usage.free) if usage.total else (None, None)
 
 
+@functools.cache
+def guard_obstacle() -> str:
+    """Why the guard cannot work here; empty if it can."""
+    trial = [sys.executable, "-B", "-m", f"{__package__}.guard.trial"]
+    try:
+        done = subprocess.run(
+            trial, cwd=_PACKAGE_PARENT, capture_output=True, text=True, timeout=_TRIAL_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return "a traced process hangs"
+    return f"its trial ended with {done.returncode}" if done.returncode else done.stdout.strip()
+
+
 def guard_in_force() -> str:
-    if not landlock.is_usable():
-        return "scratch layer only; without Landlock, native code and shell commands can write"
-    gap = "" if landlock.version() >= 3 else " (this kernel's cannot refuse truncation)"
-    return f"scratch layer and Landlock{gap}"
+    if obstacle := guard_obstacle():
+        return f"none, so no job is run ({obstacle})"
+    backstop = "and Landlock" if landlock.is_usable() else "(this kernel has no Landlock)"
+    return f"scratch layer {backstop}"
 
 
 def describe() -> Machine:

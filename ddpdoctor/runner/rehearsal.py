@@ -10,7 +10,7 @@ from ..evidence.collective_matcher import CollectiveMatcher
 from ..evidence.job import Launched, Rendezvous
 from ..evidence.rehearsal import DeviceChosen, FileUse, SidePurpose, SideRun, WantsLauncher
 from ..protocol.plan import Plan, RunFolder
-from . import attempt, attribution
+from . import attempt
 from .attempt import Attempt, Observer
 from .examination import DEFAULT_RANKS, Examination
 from .target import Target
@@ -94,7 +94,7 @@ class Rehearsal(Examination):
         if purpose == "resume":
             target = replace(target, arguments=[*target.arguments, *self._resume_arguments])
         result = attempt.run(target, plan, self._ranks, self._observer, inheriting)
-        attribution.attribute_crash(result, plan)
+        self._take_in(result, plan)
         if purpose == "resume" and self._resume_arguments:
             self._reject_wrong_use(result)
         return SideRun(purpose, result.records)

@@ -14,6 +14,7 @@ from typing import Any
 from ..evidence.base import Frame
 from ..protocol.plan import RunFolder
 from ..protocol.stacks import ask_for_stack
+from .job import Job
 
 _SECONDS = 15
 
@@ -27,10 +28,11 @@ def py_spy() -> str | None:
     return shutil.which("py-spy", path=os.pathsep.join([beside_us, *os.get_exec_path()]))
 
 
-def take(pid: int, folder: RunFolder, user_package: str) -> tuple[list[Frame], str]:
+def take(pid: int, job: Job, folder: RunFolder, user_package: str) -> tuple[list[Frame], str]:
     """The frames from the outermost inwards, and the tool that gave them."""
     frames = ask_for_stack(pid, folder.stack(pid), user_package)
-    native = _native_tail(pid)
+    with job.lent(pid):
+        native = _native_tail(pid)
     if frames and native is not None:
         return frames + native, "py-spy"
     return frames, "faulthandler"

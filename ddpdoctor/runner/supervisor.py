@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -89,7 +88,7 @@ class Supervisor:
         self._take_news()
         self._reader.close()
         self._writer.close()
-        return JobEnded(how, self._job.status, "", self._diverted())
+        return JobEnded(how, self._job.status, "", [])
 
     def _keep_track(self) -> None:
         now = time.monotonic()
@@ -106,7 +105,8 @@ class Supervisor:
     def _emit(self, record: Record, pid: int = 0, rank: int = 0, when: float = 0.0) -> None:
         record.pid, record.rank = pid, rank
         record.attempt, record.time = self._plan.attempt, when or time.monotonic()
-        self._writer.write(record)
+        with contextlib.suppress(OSError):  # the job may have filled the disk
+            self._writer.write(record)
 
     def _take_news(self) -> None:
         for record in self._reader.read_new():
@@ -229,7 +229,7 @@ class Supervisor:
     def _has_stuck_trial(self) -> bool:
         """Whether a trial hangs in a way that its own process cannot get out of."""
         for watchdog in self._watchdogs.values():
-            stall = watchdog.look()
+            stall = watchdog.look(self._job)
             if stall is not None:
                 self._emit(stall)
             stall, start = watchdog.stall, watchdog.start
@@ -293,15 +293,6 @@ class Supervisor:
             if any(isinstance(r, Loader) and r.pid == pid for r in self.records):
                 crash.suspects = ["replay"]
             self._emit(crash, pid, when=news.time)
-
-    def _diverted(self) -> list[str]:
-        journal = read_dump(self._folder.journal).splitlines()
-        paths = []
-        for line in journal:
-            with contextlib.suppress(ValueError):
-                action, path, *_ = json.loads(line)
-                paths += [path] if action != "add" else []
-        return list(dict.fromkeys(paths))
 
 
 def _is_alive(pid: int) -> bool:

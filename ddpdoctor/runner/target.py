@@ -23,6 +23,7 @@ _LAUNCHERS = (
 )
 # The probe takes a launcher's place before its module is looked for, so it need not be installed.
 _PROGRAMS = ("torchrun", "accelerate", "deepspeed", "fleetrun")
+_WRAPPERS = ("uv", "conda", "mamba", "micromamba", "pixi", "poetry", "pdm", "pipenv")
 _UNSUPPORTED = ("sbatch", "mpirun", "mpiexec", "horovodrun")
 
 
@@ -105,10 +106,13 @@ def _command(python: str, first: str, rest: list[str]) -> Target:
     if program in _UNSUPPORTED and not Path(first).is_file():
         hint = "Name the script itself, with --nproc 2 for several ranks"
         raise WrongUse(f"ddpdoctor cannot take the place of {program}", hint)
-    if program in ("bash", "sh", "zsh", "srun") and not Path(first).is_file():
-        label = _script_in(rest) if program == "srun" else " ".join([first, *rest[:1]])
+    if program in ("bash", "sh", "zsh") and not Path(first).is_file():
+        return _shell(python, [first, *rest], " ".join([first, *rest[:1]]))
+    if (program == "srun" and not Path(first).is_file()) or (
+        program in _WRAPPERS and "run" in rest
+    ):
         words = [program if program == "srun" else first, *rest]
-        return _shell(python, words, label)
+        return _shell(python, words, _script_in(rest))
     _require_file(first)
     if _is_shell_script(first):
         return _shell(python, ["bash", first, *rest], first)

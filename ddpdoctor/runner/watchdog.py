@@ -15,6 +15,7 @@ from ..protocol.plan import Plan, RunFolder
 from ..protocol.stacks import ask_for_stack
 from . import stacks
 from .activity import Activity
+from .job import Job
 
 # At a line where another trial has hung, a wait this long already counts as a hang.
 _KNOWN_HANG_SECONDS = 3.0
@@ -54,7 +55,7 @@ class Watchdog:
             if self._heartbeats[main.pid].read()[1] != heartbeat.IDLE:
                 yield main
 
-    def look(self) -> Stalled | None:
+    def look(self, job: Job) -> Stalled | None:
         """Returns the trial's stall when it is first noticed, and else None."""
         self._activity.sample(self._processes())
         beats = {pid: beat.read() for pid, beat in self._heartbeats.items()}
@@ -66,7 +67,7 @@ class Watchdog:
         if self.stall or not (quiet > limit or self._hangs_as_before(stuck, last_beat, quiet)):
             return None
         pid = stuck or self._starting_worker() or self.start.pid
-        frames, source = stacks.take(pid, self._folder, self._plan.user_package)
+        frames, source = stacks.take(pid, job, self._folder, self._plan.user_package)
         _, stage, position = beats.get(pid, (0.0, heartbeat.START, -1))
         read = self._heartbeats[pid].files() if pid in self._heartbeats else []
         failure = Failure("", f"no progress for {quiet:.0f} s", frames)

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import shlex
 import shutil
 import tempfile
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
 from ..errors import WrongUse
 from ..evidence.base import encode
-from ..protocol.commands import GUARDED
-from ..protocol.plan import FOLDER_VARIABLE, Plan, RunFolder
-from . import keeper, trackers
+from ..protocol.journal import Journal, entry
+from ..protocol.plan import Plan, RunFolder
+from . import caches, keeper
+from .guard.denials import RESERVE_BYTES
 from .target import Target
 
 _PACKAGE = Path(__file__).parents[1]
 _SITECUSTOMIZE = _PACKAGE / "probe" / "sitecustomize.py"
-# The name of a Unix socket, which multiprocessing makes in there, may have 107 bytes.
+# The guard makes the job's Unix sockets in there, and their names may have 107 bytes.
 _LONGEST_TEMP_PATH = 45
-_LINKED_TEMP_ENTRIES = 500
+_AMPLE_BYTES = 256 << 20
 _CLEARED = (
     *("SLURM_", "OMPI_", "PMI_", "PMIX_", "MV2_", "TORCHELASTIC_", "PET_"),
     *("PADDLE_TRAINER", "PADDLE_MASTER", "PADDLE_CURRENT_ENDPOINT"),
@@ -31,20 +30,11 @@ _CLEARED = (
     *("LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE", "PYTHONINSPECT"),
 )
 _KEPT = ("SLURM_TMPDIR", "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")
-# Ninja builds there from files that Python rewrites. Were those diverted, it would build old code.
-_BUILD_CACHE = "TORCH_EXTENSIONS_DIR"
-# The variable that moves each cache, and its place under the user's cache folder.
-_CACHES = {
-    "HF_HOME": "huggingface",
-    "TORCH_HOME": "torch",
-    _BUILD_CACHE: "torch_extensions",
-}
-_CACHE_PARTS = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE")
 
 
 @contextlib.contextmanager
 def create(plan: Plan, target: Target) -> Iterator[tuple[RunFolder, dict[str, str]]]:
-    """Also sets `plan.caches`, and completes `plan.writable`, which starts as the user's list."""
+    """Also sets `plan.caches`."""
     folder = RunFolder(os.path.realpath(_new_folder()))
     try:
         yield folder, _fill(folder, plan, target)
@@ -55,19 +45,20 @@ def create(plan: Plan, target: Target) -> Iterator[tuple[RunFolder, dict[str, st
 def inherit(folder: RunFolder, earlier: RunFolder) -> None:
     """Start from the files that an earlier attempt wrote."""
     os.replace(earlier.layer, folder.layer)
-    os.replace(earlier.journal, folder.journal)
+    with contextlib.closing(Journal(earlier.journal)) as journal:
+        kept = [entry(*fields) for fields in journal.read_new() if fields[0] != "deny"]
+    Path(folder.journal).write_bytes(b"".join(kept))
 
 
 def _fill(folder: RunFolder, plan: Plan, target: Target) -> dict[str, str]:
     for path in (folder.layer, folder.tmp, folder.boot, folder.shims, folder.notes):
         os.mkdir(path)
     environment = _environment(folder, plan, target)
-    caches = _existing_caches(environment, folder, target)
-    builds = [caches.pop(_BUILD_CACHE)] if _BUILD_CACHE in caches else []
-    plan.writable, plan.caches = [*plan.writable, folder.root, *builds], list(caches.values())
-    _link_temp_entries(folder)
+    plan.caches = caches.prefixes(environment, [Path(), target.folder])
     _lay_patches(folder, plan)
-    _write_shims(folder, plan.python, environment["PATH"])
+    _write_shims(folder, plan.python)
+    with open(folder.reserve, "wb") as reserve:
+        os.posix_fallocate(reserve.fileno(), 0, RESERVE_BYTES)
     source = _SITECUSTOMIZE.read_text().replace("PACKAGE = ''", f"PACKAGE = {str(_PACKAGE)!a}")
     Path(folder.boot, "sitecustomize.py").write_text(source)
     Path(folder.plan).write_bytes(encode(plan))
@@ -80,17 +71,28 @@ def _lay_patches(folder: RunFolder, plan: Plan) -> None:
         copy = Path(folder.layer + path)
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(content.encode("latin-1"))
-    Path(folder.journal).write_text("".join(json.dumps(["write", p]) + "\n" for p in plan.patched))
+    Path(folder.journal).write_bytes(b"".join(entry("own", path) for path in plan.patched))
 
 
 def _new_folder() -> str:
-    with contextlib.suppress(OSError):
-        if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH:
-            return tempfile.mkdtemp(prefix="ddpdoctor-")
-    for parent in ("/tmp", "/var/tmp", "/dev/shm"):
+    """In the first place that has room, and where compiled kernels can be loaded from."""
+    places = [os.environ.get("TMPDIR") or "/tmp", "/tmp", "/var/tmp", "/dev/shm"]
+    for parent in sorted(map(os.path.realpath, places), key=_drawbacks):
         with contextlib.suppress(OSError):
-            return tempfile.mkdtemp(prefix="ddpdoctor-", dir=parent)
+            if len(os.fsencode(parent)) <= _LONGEST_TEMP_PATH and _free(parent) > 2 * RESERVE_BYTES:
+                return tempfile.mkdtemp(prefix="ddpdoctor-", dir=parent)
     raise WrongUse("there is no folder for scratch files", "Set TMPDIR to one that can be written")
+
+
+def _free(folder: str) -> int:
+    return shutil.disk_usage(folder).free
+
+
+def _drawbacks(folder: str) -> tuple[bool, bool]:
+    """Shared memory comes last, since the job needs it."""
+    if folder == "/dev/shm" or not os.path.isdir(folder):
+        return True, True
+    return _free(folder) < _AMPLE_BYTES, bool(os.statvfs(folder).f_flag & os.ST_NOEXEC)
 
 
 def _environment(folder: RunFolder, plan: Plan, target: Target) -> dict[str, str]:
@@ -103,61 +105,19 @@ def _environment(folder: RunFolder, plan: Plan, target: Target) -> dict[str, str
     if "MASTER_ADDR" in environment:
         environment["MASTER_ADDR"] = "127.0.0.1"
     path = [folder.shims, os.path.dirname(plan.python), environment.get("PATH", os.defpath)]
-    environment.update(
-        trackers.variables(folder.tmp),
-        PATH=os.pathsep.join(path),
-        PYTHONPATH=os.pathsep.join(filter(None, [folder.boot, environment.get("PYTHONPATH")])),
-        PYTHONDONTWRITEBYTECODE="1",
-        PYTHONUNBUFFERED="1",
-        GIT_OPTIONAL_LOCKS="0",
-        TMPDIR=folder.tmp,
-        **{FOLDER_VARIABLE: folder.root},
-    )
+    environment.update(PATH=os.pathsep.join(path), PYTHONUNBUFFERED="1", GIT_OPTIONAL_LOCKS="0")
     return environment
 
 
-def _existing_caches(
-    environment: dict[str, str], folder: RunFolder, target: Target
-) -> dict[str, str]:
-    """By their variables. One that does not exist is made in scratch instead."""
-    home = environment.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    places = {name: environment.get(name) or f"{home}/{place}" for name, place in _CACHES.items()}
-    places.update({name: environment[name] for name in _CACHE_PARTS if environment.get(name)})
-    existing = {}
-    for name, place in places.items():
-        cache = Path(place).resolve()
-        if not cache.is_dir():
-            environment[name] = os.path.join(folder.tmp, name.lower())
-        elif not any(job.resolve().is_relative_to(cache) for job in (Path(), target.folder)):
-            existing[name] = str(cache)
-    return existing
-
-
-def _link_temp_entries(folder: RunFolder) -> None:
-    """Jobs stage their data under $TMPDIR, and must find it in the private one."""
-    with contextlib.suppress(OSError), os.scandir(tempfile.gettempdir()) as entries:
-        wanted = (e for e in entries if not e.name.startswith(("ddpdoctor-", "torchinductor")))
-        for entry in islice(wanted, _LINKED_TEMP_ENTRIES):
-            os.symlink(entry.path, os.path.join(folder.tmp, entry.name))
-
-
-def _write_shims(folder: RunFolder, python: str, path: str) -> None:
-    # A shell script may have replaced PYTHONPATH, and the probe starts from there.
-    keep_probe = f'export PYTHONPATH={shlex.quote(folder.boot)}"${{PYTHONPATH:+:$PYTHONPATH}}"'
-    keep_probe += f" {FOLDER_VARIABLE}={shlex.quote(folder.root)}"
-    run_shim = "from ddpdoctor.probe.guard.commands import run_shim; run_shim()"
+def _write_shims(folder: RunFolder, python: str) -> None:
+    """Programs that a launch script takes for granted, and this machine may not have."""
     interpreter = shlex.quote(python)
     bodies = {
-        ".any": f'exec {interpreter} -c "{run_shim}" "$@"',
         "torchrun": f'exec {interpreter} -m torch.distributed.run "$@"',
-        "srun": f'exec {interpreter} -c "{run_shim}" srun "$@"',
+        "srun": "",  # the guard runs its command
         **dict.fromkeys(("python", "python3"), f'exec {interpreter} "$@"'),
     }
-    for name in GUARDED:
-        # A shim for a program that is not there would change what the script detects.
-        if shutil.which(name, path=path):
-            bodies[name] = f'exec {interpreter} -c "{run_shim}" {name} "$@"'
     for name, body in bodies.items():
         shim = Path(folder.shims, name)
-        shim.write_bytes(os.fsencode(f"#!/bin/sh\n{keep_probe}\n{body}\n"))
+        shim.write_bytes(os.fsencode(f"#!/bin/sh\n{body}\n"))
         shim.chmod(0o700)

@@ -309,5 +309,6 @@ def guard_summary(evidence: Evidence) -> dict[str, Any]:
     return {
         "protection": "" if evidence.command == "attach" else evidence.machine.guard,
         "diverted": [shown(path) for path in evidence.end.diverted],
+        "written": [shown(path) for path in evidence.end.written],
         "refused": [{"kind": kind, "what": what} for kind, what in refused],
     }

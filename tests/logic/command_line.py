@@ -48,6 +48,7 @@ def doctor(*arguments, stdin=b""):
     with (
         mock.patch.multiple(sys, argv=["ddpdoctor", *map(str, arguments)], **streams),
         mock.patch.dict(os.environ, DDPDOCTOR_DEBUG="1", NO_COLOR="1"),
+        mock.patch.object(examine.machine, "guard_in_force", return_value="scratch layer"),
     ):
         try:
             app.main()
@@ -60,10 +61,7 @@ def doctor(*arguments, stdin=b""):
 @contextlib.contextmanager
 def job_that_gives(evidence):
     """The commands that run a job get this evidence instead."""
-    with (
-        mock.patch.object(examine.Prepared, "gather", return_value=evidence),
-        mock.patch.object(examine.landlock, "is_usable", return_value=False),
-    ):
+    with mock.patch.object(examine.Prepared, "gather", return_value=evidence):
         yield
 
 

@@ -1,18 +1,21 @@
 """No harm. `Job.run` itself fails any test after which a file differs or a process lives."""
 
-import http.server
+import os
+import shutil
 import signal
 import socket
-import threading
+import subprocess
+import uuid
+from pathlib import Path
 
 import psutil
 import pytest
 
-from ddpdoctor.runner import landlock
+from ddpdoctor.protocol.guard import LARGEST_COPY
+from ddpdoctor.runner.guard import landlock
 
+from ..machines import MACHINES, only_scratch, ordinary_user, without
 from ..support import FORK_ONLY, PATIENCE
-
-needs_landlock = pytest.mark.skipif(not landlock.is_usable(), reason="no Landlock here")
 
 
 def test_the_job_sees_its_own_changes_and_the_user_does_not(job):
@@ -57,7 +60,7 @@ def test_the_job_sees_its_own_changes_and_the_user_does_not(job):
 def test_native_writers_are_diverted(job):
     job.write("model.pt", "precious")
     result = job.script("""
-        import cv2, h5py, lmdb, soundfile, tokenizers
+        import ctypes, cv2, h5py, lmdb, soundfile, tokenizers
         from safetensors.torch import load_file, save_file
 
         torch.save(torch.ones(2), "model.pt")
@@ -90,99 +93,213 @@ def test_native_writers_are_diverted(job):
         np.save("cache.npy", np.ones(6))
         np.load("cache.npy", mmap_mode="r+")[0] = 2
         assert np.load("cache.npy").sum() == 7
+        video = cv2.VideoWriter("new/clip.avi", cv2.VideoWriter_fourcc(*"MJPG"), 5, (16, 16))
+        video.write(np.zeros((16, 16, 3), np.uint8))
+        video.release()
+        assert cv2.VideoCapture("new/clip.avi").read()[0]
+        assert ctypes.CDLL(None).unlink(b"model.pt") == 0 and not os.path.exists("model.pt")
+        with open("beside.py", "w") as module:  # where the importer has already looked
+            module.write("size = 9")
+        import beside
     """).check(*FORK_ONLY)
     result.assert_ran_to_its_end()
 
 
-@needs_landlock
-def test_a_write_that_escapes_the_layer_is_refused_and_is_no_finding(job):
-    job.write("data.bin", "precious")
+@pytest.mark.parametrize("machine", MACHINES)
+def test_a_launch_script_works_as_written(job, machine):
+    job.write("runs/best.pt", "a week of training")
+    job.write("data/a.txt", "sample")
+    subprocess.run(["tar", "cf", "data.tar", "--remove-files", "data"], cwd=job.folder, check=True)
+    job.write(
+        "train.py", "import sys; print('read', open(sys.argv[1]).read(), open('../c.yaml').read())"
+    )
+    job.write(
+        "run.sh",
+        """
+        set -euo pipefail
+        rm -rf runs; mkdir runs; cd runs
+        cat > ../c.yaml <<END
+        lr: 0.1
+        END
+        tar xf ../data.tar
+        python ../train.py data/a.txt > one.log 2>&1 &
+        python ../train.py data/a.txt | tee two.log &
+        wait
+        grep -q 'read sample lr: 0.1' one.log; cmp one.log two.log
+        test "$(ls | xargs)" = "data one.log two.log"; test "$(/bin/pwd)" = "$PWD"
+        printf '#!/bin/sh\\necho "$0"' > made.sh; chmod +x made.sh
+        test "$(./made.sh)" = ./made.sh
+        cp /bin/echo .; test "$(./echo hi)" = hi
+        diff <(echo same) <(echo same)
+        mkfifo pipe; echo through > pipe & read -r word < pipe; test "$word" = through
+        echo done > "$1/end"
+        """,
+    )
+    out = job.root / "out"
+    result = job.run("check", "--allow-write", out, "run.sh", out, prefix=MACHINES[machine]())
+    assert (result.report["findings"], (out / "end").read_text()) == ([], "done\n")
+    assert {"runs/one.log", "runs/data/a.txt", "c.yaml"} <= set(result.report["guard"]["diverted"])
+    assert ("no Landlock" in result.report["guard"]["protection"]) == (
+        machine == "no Landlock" or not landlock.is_usable()
+    )
+
+
+def test_without_ptrace_the_job_is_not_started(job):
+    job.write("train.py", "open('ran', 'w')")
+    result = job.run("check", "--allow-write", ".", "train.py", prefix=without("ptrace"))
+    assert (result.status, result.report["findings"]) == (3, [])
+    assert result.report["guard"]["protection"].startswith("none")
+    assert "it was not started" in result.not_examined and "ptrace" in result.not_examined
+
+
+def test_temporary_folders_and_shared_memory_are_protected_too(job):
+    temp, name = job.root / "temp", f"/dev/shm/test-{uuid.uuid4().hex}"
+    (temp / "staged").mkdir(parents=True)
+    (temp / "staged/a").write_text("precious")
+    job.environment["TMPDIR"], before = str(temp), job.contents(temp)
+    job.write(
+        "train.py",
+        f"""
+        import multiprocessing, os, shutil, tempfile
+        staged = os.path.join(tempfile.gettempdir(), "staged")
+        assert open(staged + "/a").read() == "precious"
+        shutil.rmtree(staged)
+        os.makedirs(staged)
+        with multiprocessing.Manager() as manager:  # it listens on a socket in there
+            assert manager.list([1])[0] == 1
+        assert not os.system("echo more >> {name}; cp {name} {name}-new; chmod 0 {name}; rm -f {name}")
+        assert open("{name}-new").read() == "preciousmore\\n"
+        """,
+    )
+    Path(name).write_text("precious")
+    try:
+        changed_at = os.stat(name).st_ctime_ns
+        job.check().assert_ran_to_its_end()
+        assert (os.stat(name).st_ctime_ns, os.path.exists(f"{name}-new")) == (changed_at, False)
+    finally:
+        os.unlink(name)
+    assert job.contents(temp) == before
+
+
+def test_clearing_the_temporary_folder_does_not_end_the_run(job):
     job.write(
         "train.py",
         """
-        import ctypes, os
-        libc = ctypes.CDLL(None, use_errno=True)
-        if libc.unlink(b"data.bin"):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "./data.bin")
+        import os
+        scratch = os.environ["DDPDOCTOR_RUN"]
+        assert os.path.basename(scratch) not in os.listdir(os.path.dirname(scratch))
         """,
     )
-    result = job.check()
-    assert (result.status, result.report["findings"]) == (3, [])
-    assert "--allow-write" in result.not_examined
+    job.check().assert_ran_to_its_end()
 
 
 def test_allow_write_lets_one_folder_through(job):
-    job.write("train.py", "open('cache/index', 'w').write('kept'); open('other', 'w')")
-    job.run("check", "--allow-write", "cache", "train.py", may_write=True)
-    assert (job.folder / "cache/index").read_text() == "kept"
-    assert not (job.folder / "other").exists()
-
-
-def test_outward_commands_are_refused_and_reading_ones_run(job):
-    calls = job.root / "calls"
-    calls.mkdir()
-    for name in ("sbatch", "pip", "git", "aws"):
-        mock = job.write(f"bin/{name}", f'#!/bin/sh\necho "{name} $1" >> {calls}/log\n')
-        mock.chmod(0o755)
-    job.environment["PATH"] = f"{job.folder}/bin:{job.environment['PATH']}"
+    job.write("cache/old", "old")
+    job.write("cache/best.pt", "precious")
     job.write(
         "train.py",
         """
-        import os, subprocess
-        subprocess.run(["sbatch", "job.sh"], check=True)
-        subprocess.run([os.path.abspath("bin/sbatch"), "other.sh"], check=True)
-        os.system("bin/pip install thing && git push")
-        subprocess.run("aws s3 cp model.pt s3://bucket/", shell=True, check=True)
-        subprocess.run(["git", "rev-parse", "HEAD"], check=True)
+        import os
+        open("cache/index", "w").write("kept"); open("other", "w").write("moved in")
+        os.remove("cache/old")
+        os.rename("other", "cache/other")
+        os.rename("cache/best.pt", "backup.pt")  # where it would be discarded
+        assert sorted(os.listdir("cache")) == ["index", "other"]
         """,
     )
-    result = job.check("--allow-write", str(calls))
-    assert (calls / "log").read_text() == "git rev-parse\n"
-    kinds = [refusal["kind"] for refusal in result.report["guard"]["refused"]]
-    assert kinds == ["scheduler", "scheduler", "installer", "git write", "upload"]
-
-
-def test_uploads_do_not_arrive_and_downloads_do(job):
-    arrived = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def answer(self):
-            arrived.append(self.command)
-            self.send_response(200)
-            self.end_headers()
-
-        do_GET = do_PUT = do_POST = answer
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        serving = threading.Thread(target=server.serve_forever)
-        serving.start()
-        job.write(
-            "train.py",
-            f"""
-            import os
-            from urllib.request import ProxyHandler, Request, build_opener
-            assert os.environ["WANDB_MODE"] == "disabled"
-            for method in ("GET", "PUT", "POST"):
-                data = None if method == "GET" else b"weights"
-                request = Request("http://127.0.0.1:{server.server_port}/", data, method=method)
-                build_opener(ProxyHandler({{}})).open(request)
-            """,
-        )
-        try:
-            result = job.check()
-        finally:
-            server.shutdown()
-            serving.join()
+    result = job.run("check", "--allow-write", "cache", "train.py", may_write=True)
     result.assert_ran_to_its_end()
-    assert arrived == ["GET"]
+    files = {str(p.relative_to(job.folder)): p.read_text() for p in job.folder.rglob("*/*")}
+    assert files == {"cache/index": "kept", "cache/other": "moved in", "cache/best.pt": "precious"}
+    assert sorted(os.listdir(job.folder)) == ["cache", "train.py"]
+    assert result.report["guard"]["written"] == ["cache"]
 
 
-def test_offline_refuses_other_hosts(job):
-    # The audit event alone: no packet is sent even if the guard fails.
-    job.write("train.py", "import sys; sys.audit('socket.connect', None, ('example.invalid', 80))")
-    result = job.check("--offline")
+def test_an_allowed_folder_may_be_cleared_and_made_again(job):
+    job.write("out/old", "old")
+    job.write("run.sh", "rm -r out; mkdir out; echo new > out/new")
+    job.run("check", "--allow-write", "out", "run.sh", may_write=True)
+    assert os.listdir(job.folder / "out") == ["new"]
+
+
+@pytest.mark.parametrize(
+    ("use", "is_denied"),
+    [
+        ("view = mmap.mmap(file.fileno(), 0); view[:2] = b'no'; assert view[:3] == b'noe'", False),
+        ("file.write(b'no')", True),
+        ("assert ctypes.CDLL(None).pwrite(file.fileno(), b'no', 2, 0) == 2", True),
+    ],
+)
+def test_a_file_that_is_too_large_to_copy(job, use, is_denied):
+    large = job.root / "my data" / "tokens.bin"
+    large.parent.mkdir()
+    large.write_text("precious")
+    os.truncate(large, LARGEST_COPY + 1)
+    changed_at = large.stat().st_ctime_ns
+    job.write("train.py", f"import ctypes, mmap\nfile = open({str(large)!r}, 'r+b', 0)\n{use}")
+    result = job.check()
+    assert (result.report["findings"], large.stat().st_ctime_ns) == ([], changed_at)
+    advice = f"--allow-write '{large.parent}' (the files in that folder are then unprotected)"
+    assert (advice in result.not_examined) == is_denied
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "python -c 'import tempfile; tempfile.NamedTemporaryFile().write(bytes(1 << 25))'",
+        "python train.py",
+        "head -c 32M /dev/zero > data.bin",
+    ],
+)
+def test_a_full_scratch_disk_is_no_finding(job, line):
+    job.write("train.py", "open('model.pt', 'wb').write(bytes(1 << 25))")
+    job.write("run.sh", line)
+    result = job.run("check", "run.sh", prefix=only_scratch("size=16m"))
     assert (result.status, result.report["findings"]) == (3, [])
-    assert "--offline refused" in result.not_examined
+    assert "Set TMPDIR to a folder with more room" in result.not_examined
+
+
+def test_code_that_cannot_be_loaded_from_scratch_is_no_finding(job):
+    job.write("run.sh", "cp /bin/true . && ./true")
+    result = job.run("check", "run.sh", prefix=only_scratch("size=16m,noexec"))
+    assert (result.status, result.report["findings"]) == (3, [])
+    assert "noexec" in result.not_examined
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a compiler")
+def test_a_compiler_cache_works_from_cold(job):
+    temp = job.root / "t"
+    temp.mkdir()
+    job.environment.update(HOME=str(job.folder), TMPDIR=str(temp))
+    job.write(
+        "train.py",
+        """
+        import ctypes, os, subprocess, tempfile
+        cache = os.path.expanduser("~/.kernels/cache")
+        os.makedirs(cache)
+        with tempfile.TemporaryDirectory() as work:
+            open(f"{work}/k.c", "w").write("int answer() { return 42; }")
+            subprocess.run(["cc", "-shared", "-fPIC", "k.c", "-o", "k.so"], cwd=work, check=True)
+            os.replace(f"{work}/k.so", f"{cache}/k.so")
+        assert ctypes.CDLL(f"{cache}/k.so").answer() == 42
+        """,
+    )
+    job.check().assert_ran_to_its_end()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "open('absent/a', 'w')",
+        "os.mkdir('new'); os.rename('new', 'absent/new')",
+        "open('locked/a', 'w')",
+    ],
+)
+def test_a_write_that_would_really_fail_is_the_jobs_own(job, call):
+    (job.folder / "locked").mkdir(0o555)
+    job.write("train.py", f"import os\n{call}")
+    result = job.run("check", "train.py", prefix=ordinary_user())
+    assert (result.status, result.alarms()) == (1, ["script-crash"])
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -222,83 +339,28 @@ def test_no_process_survives_the_doctor(job, number):
 
 
 @pytest.mark.parametrize(
-    ("call", "alarms"),
-    [
-        ("os.mkdir('new'); index.save('new/a.idx')", []),
-        ("open('a.idx', 'w'); index.load('a.idx')", []),
-        ("os.mkdir('new'); assert not os.system('echo > new/a.txt'), open('new/a.txt')", []),
-        ("index.save('absent/a.idx')", ["script-crash"]),
-        ("index.load('a.idx')", ["script-crash"]),
-        ("os.mkdir('new'); name = 'new/a.pt'; torch.save(1, 'new/absent/a.pt')", ["script-crash"]),
-    ],
+    ("variable", "download"), [("HF_HOME", "hub/models--a--b"), ("TORCH_HOME", "hub/checkpoints")]
 )
-def test_a_native_error_that_names_no_path_is_blamed_rightly(job, call, alarms):
-    library = """
-        import ctypes
-        def call(path, mode):
-            if not ctypes.CDLL(None).fopen(path.encode(), mode):
-                raise RuntimeError("No such file or directory (os error 2)")
-        def save(path):
-            call(path, b"w")
-        def load(path):
-            call(path, b"r")
-    """
-    job.write("site-packages/index.py", library)
-    job.environment["PYTHONPATH"] = str(job.folder / "site-packages")
-    job.write("train.py", f"import index, os{', torch' * ('torch' in call)}\n{call}")
-    result = job.check(*FORK_ONLY)
-    assert (result.status, result.alarms()) == (1 if alarms else 3, alarms)
-    assert ("--allow-write" in result.not_examined) == (not alarms)
-
-
-def test_a_tracker_that_is_turned_off_still_has_its_folder(job):
-    job.write(
-        "wandb.py",
-        """
-        import types
-        def init(mode):
-            return types.SimpleNamespace(dir=f"runs/{mode}/files")
-    """,
-    )
-    result = job.script("""
-        import wandb
-        torch.save(1, wandb.init(mode="online").dir + "/model.pt")
-    """).check(*FORK_ONLY)
-    result.assert_ran_to_its_end()
-    assert "runs/disabled" in result.stdout
-
-
-@pytest.mark.parametrize("variable", ["HF_HOME", "TORCH_HOME"])
-def test_a_download_cache_gains_files_and_loses_none(job, variable):
+def test_a_download_cache_gains_downloads_and_nothing_else(job, variable, download):
     cache = job.root / "disk"
-    for name in ("runs/best.pt", "logs/old.txt", "hub/refs", "hub/moved", "old/a"):
+    for name in ("runs/best.pt", "hub/models--old/refs", "hub/models--old/blob"):
         (cache / name).parent.mkdir(parents=True, exist_ok=True)
         (cache / name).write_text("precious")
-    job.environment[variable] = str(cache)
+    job.environment[variable], before = str(cache), job.contents(cache)
     job.write(
-        "train.py",
+        "run.sh",
         f"""
-        import os, pathlib, shutil
-        os.chdir(os.environ["{variable}"])
-        shutil.rmtree("runs")
-        os.makedirs("runs")
-        pathlib.Path("runs/best.pt").write_text("new")
-        assert os.system("rm -rf logs") == 0 and not os.path.exists("logs")
-        pathlib.Path("hub/refs").write_text("new")
-        os.rename("hub/moved", "runs/moved")
-        os.rename("old", "older")
-        assert pathlib.Path("older/a").read_text() == "precious"
-        os.system("rm -rf --one-file-system hub; mv -T hub/refs hub/other")
-        os.makedirs("hub/model")
-        pathlib.Path("hub/part").write_text("downloaded")
-        os.rename("hub/part", "hub/model/weights")
+        set -e; cd ${variable}
+        rm -r runs; mkdir runs trackio; echo new > runs/best.pt; echo new > trackio/runs.db
+        echo new > hub/models--old/refs; touch hub/models--old; find hub -name blob -delete
+        mkdir {download}; echo downloaded > {download}/part; mv {download}/part {download}/weights
         """,
     )
-    job.check().assert_ran_to_its_end()
-    kept = {str(p.relative_to(cache)): p.read_text() for p in cache.rglob("*") if p.is_file()}
-    assert kept == {
-        **dict.fromkeys(
-            ("runs/best.pt", "logs/old.txt", "hub/refs", "hub/moved", "old/a"), "precious"
-        ),
-        "hub/model/weights": "downloaded",
+    result = job.run("check", "run.sh")
+    after = job.contents(cache)
+    assert {path for path in {*before, *after} if before.get(path) != after.get(path)} == {
+        cache / "hub",
+        cache / download,
+        cache / download / "weights",
     }
+    assert result.report["guard"]["written"] == [str(cache / download)]

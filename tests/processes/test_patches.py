@@ -9,15 +9,15 @@ from ..support import PATIENCE
 
 def test_a_library_that_has_changed_makes_the_run_incomplete(job):
     job.write("site-packages/httpx.py", "__version__ = '99'\nclass HTTPTransport: pass")
-    job.write("site-packages/tokenizers.py", "")
+    job.write("site-packages/safetensors.py", "")
     job.environment["PYTHONPATH"] = str(job.folder / "site-packages")
-    job.write("train.py", "import httpx, tokenizers")
+    job.write("train.py", "import httpx, safetensors")
     result = job.check("-v")
     result.assert_ran_to_its_end()
     assert (result.status, result.report["findings"]) == (3, [])
     assert "uploads through httpx" in result.not_examined and "httpx 99" in result.not_examined
-    assert "tokenizers.Tokenizer.save could not be patched" in result.stderr
-    assert "tokenizers" not in result.not_examined
+    assert "safetensors.safe_open could not be patched" in result.stderr
+    assert "safetensors" not in result.not_examined
 
 
 def test_a_stand_in_that_cannot_be_set_up_makes_the_run_incomplete(job):

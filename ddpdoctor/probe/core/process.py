@@ -56,7 +56,7 @@ class Process:
     def claim(self, name: str) -> bool:
         """True in the first process of the job that asks."""
         try:
-            # Not os.open, which the guard replaces.
+            # Not os.open, which would count as a file that the job reads.
             os.close(posix.open(self.folder.note(name), os.O_CREAT | os.O_EXCL))
         except FileExistsError:
             return False

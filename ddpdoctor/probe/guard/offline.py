@@ -10,7 +10,7 @@ from typing import Any
 from ...evidence.job import Refusal
 from ..core import frames
 from ..core.process import process
-from .layer import Denied
+from .denials import Denied
 
 
 def is_loopback(host: Any) -> bool:

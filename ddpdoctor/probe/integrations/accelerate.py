@@ -7,7 +7,6 @@ import re
 
 from ..core.integration import Integration
 from ..core.patching import wrap
-from ..guard.commands import LAUNCHER_PROGRAMS
 from ..launch import lines
 from ..launch.lines import Launcher, Line
 from ..loaders import tracked_loader
@@ -54,7 +53,6 @@ INTEGRATION = Integration(
     },
     tells={
         lines.LAUNCHERS: [_LAUNCHER],
-        LAUNCHER_PROGRAMS: ["accelerate"],
         tracked_loader.REBUILDERS: [Rebuilder("accelerate", splits_batches=True)],
         selection.STOCK_SAMPLERS: ["accelerate.SeedableRandomSampler"],
         library_loops.LEFT_ALONE: ["accelerate"],

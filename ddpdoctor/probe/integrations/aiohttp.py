@@ -8,7 +8,7 @@ from typing import Any
 from ..core.integration import Integration
 from ..core.patching import Call, wrap
 from ..guard import network
-from ..guard.layer import Denied
+from ..guard.denials import Denied
 
 
 def _request(real: Call, self: Any, method: str, url: Any, **kwargs: Any) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from ..core.integration import Integration
 from ..devices import limits
-from ..guard.commands import LAUNCHER_PROGRAMS
 from ..launch import lines
 from ..launch.lines import Launcher, Line
 from ..shortening import library_loops
@@ -28,7 +27,6 @@ INTEGRATION = Integration(
     "deepspeed",
     tells={
         lines.LAUNCHERS: [_LAUNCHER],
-        LAUNCHER_PROGRAMS: ["deepspeed"],
         limits.KERNEL_FOLDERS: ["deepspeed/ops"],
         library_loops.LEFT_ALONE: ["deepspeed"],
         collectives.SHARDED_MARKS: ["ds_id"],

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
+from ...protocol.guard import LARGEST_COPY
 from ..core.integration import Integration
 from ..core.patching import Call, wrap
 from ..guard import files, native
@@ -11,11 +13,16 @@ from ..loaders import pickling
 
 
 def _h5py_file(real: Call, self: Any, name: Any, mode: str = "r", *args: Any, **kw: Any) -> Any:
-    if native.is_path(name):
-        if mode in ("r+", "a") and native.is_protected(name) and native.is_large(name):
-            mode = "r"
-        name = native.for_reading(name) if mode == "r" else files.writable(name, mode != "w")
+    native.note_opening(name, mode)
+    # The guard would open it read-only, and HDF5 writes to a file even if the job only reads.
+    if mode in ("r+", "a") and isinstance(name, (str, bytes, os.PathLike)) and _is_too_large(name):
+        mode = "r"
     return real(self, name, mode, *args, **kw)
+
+
+def _is_too_large(name: Any) -> bool:
+    is_large = os.path.isfile(name) and os.path.getsize(name) > LARGEST_COPY
+    return is_large and files.is_unchanged(name) and files.is_protected(files.resolved(name))
 
 
 INTEGRATION = Integration(

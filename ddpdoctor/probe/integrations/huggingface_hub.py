@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from ..core.integration import Integration
-from ..guard import network, policy
+from ..guard import network
 
 INTEGRATION = Integration(
     "huggingface_hub",
     "2.8",
     tells={
-        policy.READING_COMMANDS: [("hf", "download"), ("huggingface-cli", "download")],
         network.READING_POSTS: ["/paths-info/"],
         # With this token it uploads from native code, which the guard does not see.
         network.UPLOADING_GETS: ["/xet-write-token/"],

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 import sys
 import zlib
@@ -11,9 +10,8 @@ from typing import Any
 
 from ...evidence.measures import HoldingKind
 from ..core.integration import Integration
-from ..core.patching import Call, Patch, replace
+from ..core.patching import Patch
 from ..core.process import process
-from ..guard import native
 from ..introspect import value_types, values
 from ..introspect.value_types import ArrayType, ScalarType, Summary
 from ..loaders import generators, pickling
@@ -111,27 +109,10 @@ class _Generator(GeneratorType):
         return _position(generator.bit_generator.state)
 
 
-def _memmap(real: Call, cls: type, filename: Any, *args: Any, **kwargs: Any) -> Any:
-    kwargs.update(zip(("dtype", "mode", "offset", "shape", "order"), args))
-    # "r+" is NumPy's default, so data that is only read is often opened for writing.
-    if (
-        kwargs.get("mode", "r+") == "r+"
-        and native.is_protected(filename)
-        and native.is_large(filename)
-    ):
-        kwargs["mode"] = "c"
-    return real(cls, filename, **kwargs)
-
-
-def _guard_memmap(original: Call) -> Any:
-    return staticmethod(functools.partial(_memmap, original))
-
-
 INTEGRATION = Integration(
     "numpy",
     "2",
     patches={
-        "guard": [replace("numpy", "memmap.__new__", _guard_memmap)],
         "seeding": [Patch("numpy.random", "NumPy's seed", lambda m: m.seed(process.rank))],
     },
     tells={

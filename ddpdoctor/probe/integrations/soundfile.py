@@ -10,8 +10,8 @@ from ..guard import native
 
 
 def _sound_file(real: Call, self: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
-    translate = native.for_mode(args[0] if args else kwargs.get("mode"))
-    return native.translating(translate, 1, "file")(real, self, file, *args, **kwargs)
+    native.note_opening(file, args[0] if args else kwargs.get("mode"))
+    return real(self, file, *args, **kwargs)
 
 
 INTEGRATION = Integration(

@@ -17,7 +17,6 @@ from ...evidence.job import ScriptStarted
 from ..core import patching, rewriting
 from ..core.patching import Call, wrap
 from ..core.process import process
-from ..guard import commands
 from ..launch import launcher, lines
 from . import stopping
 
@@ -49,8 +48,6 @@ class _MainScript:
             self._restore_search_path()
         if lines.is_launcher(name, sys.argv[1:]):
             sys.exit(launcher.launch(name, sys.argv[1:]))
-        if not name.endswith(".py") and commands.refuse(name, sys.argv[1:]):
-            return
         process.emit(ScriptStarted(name))
         is_main = launcher.started_this_process() or process.claim("first-script")
         stopping.run(self._run_file if self._path else lambda: real(module, alter_argv), is_main)

@@ -16,7 +16,6 @@ from ...protocol import heartbeat
 from ...protocol.stacks import ask_for_stack, death
 from ..core.process import process
 from ..introspect import usage
-from . import opens
 from .results import Fault
 from .scanner import Assignment, Scanner
 from .streams import StreamScanner
@@ -35,11 +34,17 @@ class Slot:
     baseline: int
     task: Task = ()
     given_at: float = 0.0
-    listener: int | None = None
-    opened: list[str] = field(default_factory=list)
     history: list[range] = field(default_factory=list)
     # The time and CPU use at which the scanner was last seen to compute.
     last_busy: tuple[float, float] = (0.0, 0.0)
+
+    def opened(self) -> list[str]:
+        """What the guard saw native code open, if the scanner asked to be watched."""
+        try:
+            with open(process.folder.opened(self.process.pid), "rb") as watched:
+                return os.fsdecode(watched.read()).split("\0")[:-1]
+        except FileNotFoundError:
+            return []
 
 
 class Pool:
@@ -59,12 +64,9 @@ class Pool:
         try:
             while self._hand_out(next_task):
                 busy = [slot for slot in self._slots if slot.task]
-                sources = [s.pipe for s in busy] + [s.listener for s in busy if s.listener]
-                ready = wait(sources, _WATCH_SECONDS)
+                ready = wait([slot.pipe for slot in busy], _WATCH_SECONDS)
                 is_due = time.monotonic() > watch_at
                 for slot in busy:
-                    if slot.listener in ready:
-                        slot.opened += filter(None, [opens.answer(slot.listener or 0)])
                     if slot.pipe in ready or is_due:
                         yield from self._attend(slot, fresh, is_due)
                 if is_due:
@@ -108,17 +110,12 @@ class Pool:
         return self._slots[-1]
 
     def _attend(self, slot: Slot, fresh: bool, is_due: bool) -> Iterator[tuple[Slot, Task]]:
-        from multiprocessing.reduction import recv_handle
-
         is_dead = is_due and slot.process.exitcode is not None
         try:
             for _ in range(1000):
                 if not slot.pipe.poll():
                     break
                 message = slot.pipe.recv()
-                if message[0] == "listener":
-                    slot.listener = recv_handle(slot.pipe)
-                    continue
                 yield slot, message
                 if message[0] in _LAST_WORDS:
                     slot.task = ()
@@ -169,8 +166,7 @@ class Pool:
         slot.process.join()
         slot.pipe.close()
         slot.heartbeat.close()
-        if slot.listener is not None:
-            os.close(slot.listener)
-        with contextlib.suppress(OSError):
-            os.unlink(process.folder.stack(slot.process.pid))
+        for note in (process.folder.stack, process.folder.opened):
+            with contextlib.suppress(OSError):
+                os.unlink(note(slot.process.pid))
         slot.process.close()

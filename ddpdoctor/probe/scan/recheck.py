@@ -70,7 +70,7 @@ class Recheck:
                 faults.setdefault(position, []).append(details[0])
             if what in ("done", "lost"):
                 found = faults.pop(position, [])
-                opened = slot.opened or slot.heartbeat.files(whatever_the_position=True)
+                opened = [*slot.heartbeat.files(whatever_the_position=True), *slot.opened()]
                 yield position, found, [*(f for fault in found for f in fault.files), *opened]
 
     def at_faults(self, histories: dict[int, list[int]]) -> None:
@@ -153,7 +153,7 @@ class Recheck:
 
 def _data_files(paths: list[str]) -> list[str]:
     by_identity: dict[str, str] = {}
-    for path in map(files.layer().as_seen, dict.fromkeys(paths)):
+    for path in map(files.view().seen_of, dict.fromkeys(paths)):
         if files.is_data(path) and not os.path.isdir(path):
             by_identity.setdefault(os.path.realpath(path), path)
     return list(by_identity.values())

@@ -52,7 +52,7 @@ def _digest(value: Any) -> int:
     if isinstance(value, (str, os.PathLike)):
         with contextlib.suppress(OSError, ValueError):
             # A file that the job has just written is new in every run.
-            if os.path.isfile(value) and files.readable(value) is value:
+            if os.path.isfile(value) and files.is_unchanged(value):
                 status = os.stat(value)
                 return values.digest([value, status.st_size, status.st_mtime_ns])
     return values.digest(value) if not values.attributes(value) else 0

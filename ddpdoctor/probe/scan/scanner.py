@@ -17,7 +17,7 @@ from typing import Any
 from ...evidence.base import Failure
 from ...evidence.loaders import Loader
 from ...evidence.scan import FaultKind, topic_of
-from ...protocol import heartbeat
+from ...protocol import guard, heartbeat
 from ..core import attribution, events, stack_dumps
 from ..core.process import process
 from ..devices import limits
@@ -26,7 +26,7 @@ from ..guard import files
 from ..introspect import descriptors, usage, values
 from ..loaders import adapters, generators
 from ..loaders.tracked_loader import loads_batches
-from . import labels, opens, sample_output, uniform
+from . import labels, sample_output, uniform
 from .collating import Collator
 from .results import Fault
 from .signature import Signature, Signer, non_finite
@@ -100,6 +100,7 @@ class Scanner:
 
     def _become_worker(self, number: int, of: int) -> None:
         loader = self._job.loader
+        guard.ask("own-tracer")
         gc.freeze()  # or each collection walks, and so copies, all that the parent holds
         usage.reuse_freed_memory()
         stack_dumps.arm()
@@ -268,13 +269,7 @@ class Scanner:
         self._send_findings("done", stop)
 
     def load_watched(self, position: int) -> None:
-        from multiprocessing.reduction import send_handle
-
-        listener = opens.listen()
-        if listener is not None:
-            self._pipe.send(("listener",))
-            send_handle(self._pipe, listener, os.getppid())
-            os.close(listener)
+        guard.ask("watch")
         self._listener.takes_every_line = True
         self.load_range(position, position + 1, [], singly=True)
 

@@ -107,18 +107,18 @@ def _duplicate(source: str, path: str) -> None:
 
 
 def _supply_numbered(path: str) -> bool:
-    was_removed = files.layer().locate(path) is None
-    if was_removed or files.layer().passes_through(path):
+    was_removed = files.view().locate(path) is None
+    if was_removed or not files.is_protected(path):
         return False
     # The folder comes whole, since a native reader will not ask for its other files.
     folder = os.path.dirname(path)
-    if not files.layer().exists(folder) and _supply_numbered(folder):
+    if not files.view().exists(folder) and _supply_numbered(folder):
         return True
-    source = next(filter(files.layer().exists, _stand_ins(path)), None)
+    source = next(filter(files.view().exists, _stand_ins(path)), None)
     if source is not None:
         with contextlib.suppress(OSError):
             _duplicate(source, path)
-    return files.layer().exists(path)
+    return files.view().exists(path)
 
 
 @attribution.our_own_work()

@@ -53,7 +53,8 @@ def _note(path: str, is_write: bool, is_rename: bool = False) -> None:
 def _is_cached(path: str) -> bool:
     """Libraries keep such files for themselves, such as a list of fonts."""
     homes = [os.path.expanduser("~/."), *map(os.environ.get, ("XDG_CACHE_HOME", "XDG_CONFIG_HOME"))]
-    return "-packages/" in path or path.startswith(tuple(filter(None, homes)))
+    is_temporary = files.view().is_new_in(files.resolved(os.environ.get("TMPDIR") or "/tmp"), path)
+    return is_temporary or "-packages/" in path or path.startswith(tuple(filter(None, homes)))
 
 
 def _on_lock(real: Callable[..., Any], file: Any, /, *args: Any) -> Any:
@@ -67,8 +68,8 @@ def _on_read(name: str) -> None:
     if not counters.depth and files.is_data(name):
         with contextlib.suppress(OSError):
             path = files.resolved(name)
-            exists = files.layer().exists(path)
-            if files.layer().locate(path) != path or not exists:
+            exists = files.view().exists(path)
+            if files.view().locate(path) != path or not exists:
                 _note(path, is_write=False)
                 is_log = exists and not _is_named_as_checkpoint(path)
                 if is_log and progress.cut_short and counters.is_job():

@@ -1,10 +1,13 @@
 """Whose fault a failure is: in the probe from the exception, in the runner from the attempt."""
 
 import errno
+import os
+import time
 
 import pytest
 
 from ddpdoctor.evidence import Accelerator, Attribution, Crash, Failure, Frame, JobEnded, Refusal
+from ddpdoctor.protocol.journal import Journal
 from ddpdoctor.protocol.plan import Plan
 from ddpdoctor.runner import attribution
 from ddpdoctor.runner.attempt import Attempt
@@ -55,14 +58,26 @@ def test_what_a_real_device_would_raise_too_is_the_jobs(probe, judge):
 
 def test_a_refusal_is_seen_through_the_jobs_own_exception(probe, judge):
     wrapper = RuntimeError("saving failed")
-    wrapper.__cause__ = probe["guard.layer"].Denied(errno.EACCES, "refused", "/data/a")
+    wrapper.__cause__ = probe["guard.denials"].Denied(errno.EACCES, "refused", "/data/a")
     assert judge(wrapper) == ("guard", "seen")
 
 
-@pytest.mark.parametrize(("landlock", "expected"), [(True, ("guard", "guessed")), (False, None)])
-def test_a_native_denial_is_the_guards_only_under_landlock(probe, judge, landlock, expected):
-    probe.plan.landlock = landlock
-    assert judge(RuntimeError("open /absent/a.bin: Permission denied")) == expected
+@pytest.mark.parametrize(
+    ("pid", "seconds_ago", "expected"),
+    [
+        (os.getpid(), 0, ("guard", "seen")),
+        (os.getpid(), 600, None),
+        (os.getpid() + 1, 0, None),
+        (0, 600, ("guard", "seen")),
+    ],
+    ids=["just now", "got over", "another process", "a full disk"],
+)
+def test_a_denial_is_known_from_the_journal_whatever_the_error_says(
+    probe, judge, pid, seconds_ago, expected
+):
+    assert judge(RuntimeError("open /absent/a.bin: Permission denied")) is None
+    Journal(probe.folder.journal).append("deny", "why", pid, time.monotonic() - seconds_ago)
+    assert judge(RuntimeError("status 14")) == expected
 
 
 def test_a_bug_in_our_bookkeeping_is_ours(probe, judge):
@@ -111,7 +126,19 @@ def at(line):
         ),
         (Failure("KeyError", "'id'", [at(12)]), Refusal("upload", "POST to host", at(10)), True),
         (Failure("KeyError", "'id'", [at(40)]), Refusal("upload", "POST to host", at(10)), False),
-        (Failure("TypeError", "wandb.run is None"), Refusal("tracker", "off", None, "wandb"), True),
+        (
+            Failure("IndexError", "", [at(11)]),
+            Refusal("scheduler", "sbatch", at(10), "", True),
+            True,
+        ),
+        (Failure("IndexError", "", [at(11)]), Refusal("scheduler", "sbatch", at(10)), False),
+        (Failure("FileNotFoundError", "", [at(40)]), Refusal("upload", "dvc pull", at(10)), True),
+        (Failure("FileNotFoundError", "", [at(40)]), Refusal("scheduler", "sbatch", at(10)), False),
+        (
+            Failure("TypeError", "", [at(5), Frame("/site-packages/wandb/run.py", 1, "log")]),
+            Refusal("tracker", "off", None, "wandb"),
+            True,
+        ),
         (
             Failure("TypeError", "turned off"),
             Refusal("tracker", "turned off", None, "wandb"),

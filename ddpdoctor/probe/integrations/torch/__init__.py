@@ -9,8 +9,6 @@ from ...core.integration import Integration
 from ...core.patching import Patch
 from ...core.process import process
 from ...devices import limits
-from ...guard import denials
-from ...guard.commands import LAUNCHER_PROGRAMS
 from ...introspect import descriptors, object_graph, value_types
 from ...launch import launcher, lines, rendezvous
 from ...lifecycle import children, stopping
@@ -62,8 +60,6 @@ INTEGRATION = Integration(
         value_types.ARRAYS: [tensors.Tensor()],
         object_graph.ATTRIBUTE_TABLES: ["_modules", "_parameters", "_buffers"],
         descriptors.TENSOR_FILES: ["/dev/shm/torch_"],
-        denials.DISPATCHERS: ["torch/_ops.py"],
-        LAUNCHER_PROGRAMS: ["torchrun"],
         limits.NEEDS_DEVICE: [errors.NEEDS_DEVICE],
         limits.BEYOND_STAND_IN: [errors.BEYOND_STAND_IN],
         limits.LACKS: [accelerator.is_missing_from_stand_in, torch_npu.is_missing_from_stand_in],
