@@ -8,14 +8,14 @@ from ..support import PATIENCE
 
 
 def test_a_library_that_has_changed_makes_the_run_incomplete(job):
-    job.write("site-packages/httpx.py", "__version__ = '99'\nclass HTTPTransport: pass")
+    job.write("site-packages/uvloop.py", "__version__ = '99'")
     job.write("site-packages/safetensors.py", "")
     job.environment["PYTHONPATH"] = str(job.folder / "site-packages")
-    job.write("train.py", "import httpx, safetensors")
+    job.write("train.py", "import uvloop, safetensors")
     result = job.check("-v")
     result.assert_ran_to_its_end()
     assert (result.status, result.report["findings"]) == (3, [])
-    assert "uploads through httpx" in result.not_examined and "httpx 99" in result.not_examined
+    assert "requests through uvloop" in result.not_examined and "uvloop 99" in result.not_examined
     assert "safetensors.safe_open could not be patched" in result.stderr
     assert "safetensors" not in result.not_examined
 
