@@ -140,8 +140,9 @@ class Refusal(Record):
     what: str
     place: Frame | None = None
     tracker: str = ""  # the package, where it is one
-    # The job reads the output of this command, and got none.
+    # The job reads the command's output or the request's answer, and did not get the real one.
     is_awaited: bool = False
+    is_command: bool = False
 
 
 @dataclass

@@ -11,7 +11,7 @@ from ..protocol.plan import Plan
 from .attempt import Attempt
 
 _BRING_FILES = ("installer", "upload", "git write")
-_LACKING_A_FILE = ("FileNotFoundError", "CalledProcessError", "subprocess.CalledProcessError")
+_LACKING_A_FILE = ("FileNotFoundError", "CalledProcessError")
 _LACKING_A_PACKAGE = ("ImportError", "ModuleNotFoundError", "PackageNotFoundError")
 _NEXT_LINES = 3
 _ABOUT_DEVICES = re.compile(r"cuda|cudnn|gpu|\bnpu|_npu|[nh]ccl|device|triton|accelerator", re.I)
@@ -80,6 +80,8 @@ def _follows_from(crash: Crash, refusal: Refusal) -> bool:
         for frame in (*failure.frames[-1:], failure.place)
         if frame
     )
+    if not refusal.is_command:
+        return refusal.is_awaited and is_next_door
     if refusal.is_awaited and (is_next_door or is_of_the_shell):
         return True
     lacks_a_file = is_of_the_shell or failure.type in _LACKING_A_FILE

@@ -1,6 +1,7 @@
 """Every HTTP client reads through the guard, and none gets a change past it."""
 
 from ..servers import refused_in, serving_to
+from ..support import free_port
 
 CLIENTS = """
 import asyncio, os, ssl
@@ -69,3 +70,18 @@ def test_reads_arrive_and_changes_do_not(job):
     for server in (plain, secure, proxy):
         assert b"secret" not in server.heard and b"POST" not in server.heard
     assert refused_in(result) == {"POST to 127.0.0.1"}
+
+
+def test_a_refused_request_needs_no_server(job):
+    job.write(
+        "train.py",
+        f"""
+        import urllib.request, httpx, httpx2, requests
+        for url in ("http://127.0.0.1:{free_port()}/", "https://127.0.0.1:{free_port()}/"):
+            assert urllib.request.urlopen(url, b"secret").status == 200
+            for client in (requests, httpx, httpx2):
+                assert client.post(url, json="secret").json() == {{}}
+        """,
+    )
+    job.environment["NO_PROXY"] = job.environment["no_proxy"] = "127.0.0.1"
+    job.check("--offline").assert_ran_to_its_end()

@@ -28,6 +28,7 @@ def test_wrong_use(job, monkeypatch, capsys, line, message):
     before = job.contents()
     monkeypatch.chdir(job.folder)
     monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr("ddpdoctor.runner.machine.guard_obstacle", lambda: "")
     monkeypatch.setattr(sys, "argv", ["ddpdoctor", *line.split()])
     with pytest.raises(SystemExit) as ending:
         main()

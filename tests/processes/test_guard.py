@@ -165,7 +165,8 @@ def test_temporary_folders_and_shared_memory_are_protected_too(job):
         assert open(staged + "/a").read() == "precious"
         shutil.rmtree(staged)
         os.makedirs(staged)
-        with multiprocessing.Manager() as manager:  # it listens on a socket in there
+        tempfile.tempdir = "/tmp"  # short enough for the name of the manager's socket
+        with multiprocessing.Manager() as manager:
             assert manager.list([1])[0] == 1
         assert not os.system("echo more >> {name}; cp {name} {name}-new; chmod 0 {name}; rm -f {name}")
         assert open("{name}-new").read() == "preciousmore\\n"

@@ -60,7 +60,7 @@ class _Mark:
 
 
 def record(request: Request) -> None:
-    process.emit(Refusal("upload", str(request), frames.caller()))
+    process.emit(Refusal("upload", str(request), frames.caller(), is_awaited=True))
 
 
 def refuse(what: str) -> OSError:
@@ -76,20 +76,25 @@ def blame(error: BaseException, text: str) -> None:
     setattr(error, _BLAME, text)
 
 
-def to(request: Request) -> bytes:
-    """A success, so that the script goes on. The server, which heard nothing, may soon hang up."""
+def made_up(request: Request) -> tuple[dict[str, str], bytes]:
+    """The headers and body of a success, so that the script goes on."""
     body = _known_body(request)
     if body is None:
         body = _EMPTY if request.method == "POST" else ""
         _follow_empty_answer(str(request))
-    head = [
-        "HTTP/1.1 200 OK",
-        "Connection: close",
-        "Content-Type: application/json",
-        f"Content-Length: {len(body)}",
-        f"{_HEADER}: {request}",
-    ]
-    return "\r\n".join([*head, "", body]).encode("latin-1", "replace")
+    headers = {
+        "Connection": "close",  # the server, which heard nothing, may soon hang up
+        "Content-Type": "application/json",
+        "Content-Length": str(len(body)),
+        _HEADER: str(request),
+    }
+    return headers, body.encode()
+
+
+def to(request: Request) -> bytes:
+    headers, body = made_up(request)
+    lines = ["HTTP/1.1 200 OK", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
+    return "\r\n".join(lines).encode("latin-1", "replace") + body
 
 
 def _known_body(request: Request) -> str | None:

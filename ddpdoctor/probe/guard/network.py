@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import weakref
 from typing import Any
 
 from ...evidence.job import Refusal
@@ -9,6 +11,25 @@ from ..core import attribution, frames, patching
 from ..core.patching import Call, wrap
 from ..core.process import process
 from . import answers, sockets
+from .request_policy import Request, is_refused
+
+
+def spare_connecting(connection: Any, method: str, target: str) -> bool:
+    """Give an `HTTPConnection` a socket that leads nowhere, if its request will be refused.
+
+    The server then need not be reachable, as under --offline it is not.
+    """
+    request = Request(method.upper(), connection.host, target.partition("?")[0])
+    if connection.sock is not None or not is_refused(request):
+        return False
+    connection.sock, far = sys.modules["socket"].socketpair()
+    weakref.finalize(connection.sock, far.close)
+    return True
+
+
+def _begin_request(real: Call, self: Any, method: str, url: str, *args: Any, **kw: Any) -> Any:
+    spare_connecting(self, method, url)
+    return real(self, method, url, *args, **kw)
 
 
 def _send_mail(real: Call, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -41,4 +62,8 @@ def refusing(what: str) -> Call:
 
 def install() -> None:
     attribution.EXPLAINERS.add(answers.explain)
-    patching.install(*sockets.PATCHES, wrap("smtplib", "SMTP.sendmail", _send_mail))
+    patching.install(
+        *sockets.PATCHES,
+        wrap("http.client", "HTTPConnection.putrequest", _begin_request),
+        wrap("smtplib", "SMTP.sendmail", _send_mail),
+    )

@@ -135,7 +135,9 @@ class Programs:
             inner = wrappers.from_uv(arguments, folder, asked.environment, self._view.exists)
         what = inner.remark if inner else policy.without_secrets(shlex.join([name, *arguments]))
         kind = REFUSABLE[name]
-        refusal = Refusal(kind, what, process.place, name if kind == "tracker" else "")
+        refusal = Refusal(
+            kind, what, process.place, name if kind == "tracker" else "", is_command=True
+        )
         with contextlib.suppress(OSError):
             output = call.handle(1)
             refusal.is_awaited = not inner and output.startswith("pipe:") and output != self._output

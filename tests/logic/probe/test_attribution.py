@@ -112,6 +112,10 @@ def attempt(failure, *records, output=""):
     return Attempt([*records, Crash("exception", failure), end], end, 1.0)
 
 
+def command(*fields):
+    return Refusal(*fields, is_command=True)
+
+
 def at(line):
     return Frame("/job/train.py", line, "main", True)
 
@@ -121,19 +125,27 @@ def at(line):
     [
         (
             Failure("ImportError", "thing", [at(40)]),
-            Refusal("installer", "pip install thing"),
+            command("installer", "pip install thing"),
             True,
         ),
-        (Failure("KeyError", "'id'", [at(12)]), Refusal("upload", "POST to host", at(10)), True),
-        (Failure("KeyError", "'id'", [at(40)]), Refusal("upload", "POST to host", at(10)), False),
+        (
+            Failure("KeyError", "'id'", [at(12)]),
+            Refusal("upload", "POST to host", at(10), is_awaited=True),
+            True,
+        ),
+        (
+            Failure("KeyError", "'id'", [at(40)]),
+            Refusal("upload", "POST to host", at(10), is_awaited=True),
+            False,
+        ),
         (
             Failure("IndexError", "", [at(11)]),
-            Refusal("scheduler", "sbatch", at(10), "", True),
+            command("scheduler", "sbatch", at(10), "", True),
             True,
         ),
-        (Failure("IndexError", "", [at(11)]), Refusal("scheduler", "sbatch", at(10)), False),
-        (Failure("FileNotFoundError", "", [at(40)]), Refusal("upload", "dvc pull", at(10)), True),
-        (Failure("FileNotFoundError", "", [at(40)]), Refusal("scheduler", "sbatch", at(10)), False),
+        (Failure("IndexError", "", [at(11)]), command("scheduler", "sbatch", at(10)), False),
+        (Failure("FileNotFoundError", "", [at(40)]), command("upload", "dvc pull", at(10)), True),
+        (Failure("FileNotFoundError", "", [at(40)]), command("scheduler", "sbatch", at(10)), False),
         (
             Failure("TypeError", "", [at(5), Frame("/site-packages/wandb/run.py", 1, "log")]),
             Refusal("tracker", "off", None, "wandb"),
