@@ -20,7 +20,8 @@ from typing import Any
 
 from ...protocol.guard import UNTRAPPED
 from ...protocol.view import View, is_within
-from ..core import events
+from ..core import events, patching
+from ..core.patching import Call, replace, wrap
 from ..core.process import process
 from ..introspect import descriptors
 
@@ -30,6 +31,7 @@ _NOT_DATA = re.compile(
     r"|^/dev/shm/sem\.|/(site|dist)-packages(/|$)|/lib/python\d|\.(pyc?|so[.\d]*)$"
 )
 _PATHS = (str, bytes, os.PathLike)
+_IMPORTER = "_frozen_importlib_external"
 _real_open = io.open
 
 
@@ -158,9 +160,21 @@ def _stat(follows: bool, path: Any, **kwargs: Any) -> os.stat_result:
             if follows and stat.S_ISLNK(status.st_mode):
                 return posix.lstat(_untrapped(path, True), dir_fd=UNTRAPPED)
             return status
+        except FileNotFoundError as missing:
+            missing.filename = os.fspath(path)  # type: ignore[arg-type]
+            raise
         except (OSError, ValueError):
             pass
     return (posix.stat if follows else posix.lstat)(path, **kwargs)
+
+
+def _read_module(real: Call, loader: Any, path: Any) -> Any:
+    try:
+        descriptor = posix.open(_untrapped(path, True), os.O_RDONLY, dir_fd=UNTRAPPED)
+    except (OSError, ValueError):
+        return real(loader, path)
+    with io.FileIO(descriptor) as file:
+        return file.read()
 
 
 def _rename(src: Any, dst: Any, **kwargs: Any) -> None:
@@ -191,6 +205,11 @@ class _Builtin:
 
 def install() -> None:
     view()
+    # Importing a framework looks at thousands of files.
+    patching.install(
+        replace(_IMPORTER, "_path_stat", lambda real: functools.partial(_stat, True)),
+        wrap(_IMPORTER, "FileLoader.get_data", _read_module),
+    )
     replacements: dict[str, Callable[..., Any]] = {
         "open": _os_open,
         "stat": functools.partial(_stat, True),
