@@ -69,7 +69,7 @@ def _proportional_size(process: psutil.Process) -> int:
 
 
 def _bytes_moved(process: psutil.Process) -> int:
-    with contextlib.suppress(psutil.Error, AttributeError):
+    with contextlib.suppress(psutil.Error, AttributeError, ValueError):  # gVisor misspells a field
         counters = process.io_counters()
         return int(counters.read_chars + counters.write_chars)
     return 0

@@ -49,7 +49,7 @@ class Examination:
     def _not_run(self, machine: Machine, obstacle: str) -> Evidence:
         why = (
             f"it was not started, since the guard cannot protect your files here ({obstacle}). "
-            "It needs Linux 4.8 or later, and leave to use ptrace and seccomp on its own children"
+            "It must be allowed to use ptrace and seccomp on its own children"
         )
         records = [
             machine,

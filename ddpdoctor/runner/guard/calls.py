@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ...evidence.base import Frame
 from ...protocol.view import View, error
+from . import ptrace
 
 CURRENT_FOLDER = -100
 NO_FOLLOW = 0x100
@@ -46,7 +47,7 @@ class Process:
 
     def memory(self, thread: int) -> int:
         if self._memory is None:
-            self._memory = os.open(f"/proc/{thread}/mem", os.O_RDWR)
+            self._memory = os.open(f"/proc/{thread}/mem", os.O_RDONLY)
         return self._memory
 
     def release_memory(self) -> None:
@@ -80,6 +81,7 @@ class Thread:
     buffer: tuple[int, int] = (0, 0)
     # The registers from before a rewritten call, while the kernel works on it.
     pending: tuple[list[int], Rewrite] | None = None
+    is_in_call: bool = False
     next_program: Program | None = None
     # Of a folder that is being listed; learnt by a call that is made first.
     position: int | None = None
@@ -110,8 +112,11 @@ class Call:
             return b""
 
     def write(self, address: int, data: bytes) -> None:
-        if os.pwrite(self.process.memory(self.thread.id), data, address) < len(data):
-            raise error(errno.EFAULT)
+        """By ptrace, since gVisor's /proc does not let memory be written."""
+        rest = self.read(address + len(data), -len(data) % 8)
+        data = (data + rest).ljust(len(data) + -len(data) % 8, b"\0")
+        for number, (word,) in enumerate(struct.iter_unpack("q", data)):
+            ptrace.request(ptrace.WRITE_WORD, self.thread.id, word, address + 8 * number)
 
     def string(self, address: int) -> bytes:
         found, size = b"", 256

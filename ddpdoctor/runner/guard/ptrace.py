@@ -7,7 +7,7 @@ import os
 
 from .abi import ABI
 
-CONTINUE, DETACH, TO_END_OF_CALL, LISTEN = 7, 17, 24, 0x4208
+WRITE_WORD, CONTINUE, DETACH, TO_END_OF_CALL, LISTEN = 5, 7, 17, 24, 0x4208
 FORKED, VFORKED, CLONED, EXECUTED, TRAPPED, STOPPED = 1, 2, 3, 4, 7, 128
 ALL_THREADS = 0x40000000
 _EVENT_MESSAGE, _GET_REGISTERS, _SET_REGISTERS, _SEIZE = 0x4201, 0x4204, 0x4205, 0x4206
@@ -48,6 +48,7 @@ def registers(thread: int) -> list[int]:
 def set_registers(thread: int, values: list[int]) -> None:
     _registers[:] = values  # type: ignore[assignment]
     request(_SET_REGISTERS, thread, _VECTOR_ADDRESS, _GENERAL_REGISTERS)
+    _vector[1] = ctypes.sizeof(_registers)  # gVisor leaves 0 there
 
 
 def set_call(thread: int, values: list[int], number: int) -> None:

@@ -46,6 +46,7 @@ class Tracer:
         # A process has one tracer at most, so one that another must look at is let go, stopped.
         self._leaving: dict[int, Callable[[], None]] = {}
         self._lent: dict[int, list[Thread]] = {}
+        self._stops_twice: bool | None = None
 
     def start(self, body: Callable[[], NoReturn]) -> Child:
         """Fork, and run `body` in the child once it is traced."""
@@ -139,7 +140,10 @@ class Tracer:
             if event == ptrace.TRAPPED:
                 resume = self._on_call(thread)
             elif stopped_by == _END_OF_CALL:
-                self._after_call(thread)
+                if self._is_start_of_call(thread):
+                    resume = ptrace.TO_END_OF_CALL
+                else:
+                    self._after_call(thread)
             elif event == ptrace.EXECUTED:
                 self._on_exec(thread)
             elif event == ptrace.STOPPED and stopped_by in _STOPPING:
@@ -208,6 +212,14 @@ class Tracer:
         ptrace.set_call(call.thread.id, changed, ABI.calls[rewrite.name or call.name])
         call.thread.pending = (registers, rewrite)
         return None
+
+    def _is_start_of_call(self, thread: Thread) -> bool:
+        """gVisor, like Linux before 4.8, stops there once more after the filter."""
+        if self._stops_twice is None:
+            # The first rewritten call is a mapping, and these are what it has before its result.
+            self._stops_twice = ptrace.registers(thread.id)[ABI.result] in (0, -errno.ENOSYS)
+        thread.is_in_call = self._stops_twice and not thread.is_in_call
+        return thread.is_in_call
 
     def _after_call(self, thread: Thread) -> None:
         if thread.pending is None:
