@@ -54,6 +54,7 @@ class Keeper:
             signal.setitimer(signal.ITIMER_REAL, 0)
             for number in (*_ENDING_SIGNALS, signal.SIGALRM):
                 signal.signal(number, signal.SIG_IGN)
+            self._guard.tracer.kill_all()  # gVisor does not hand orphans to us
             _end_descendants()
             self._guard.layer.clear_up()
 

@@ -84,6 +84,11 @@ class Tracer:
             self._early[number] = status
         return None
 
+    def kill_all(self) -> None:
+        for pid in {thread.process.pid for thread in self._threads.values()}:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
     def lend(self, pid: int, when_free: Callable[[], None]) -> None:
         self._leaving[pid], self._lent[pid] = when_free, []
         with contextlib.suppress(ProcessLookupError):
