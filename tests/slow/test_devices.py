@@ -20,6 +20,20 @@ def test_under_spawn_a_device_call_is_a_warning(job):
     assert "context of its own" in text_of(result.finding("device-in-worker"))
 
 
+@pytest.mark.parametrize(("pins", "severity"), [(True, "error"), (False, "warning")])
+def test_a_loader_that_pins_opens_the_driver_before_it_forks(job, pins, severity):
+    result = job.script(f"""
+        def through_gpu(rows):
+            return torch.stack(rows).cuda().cpu()
+
+        loader = DataLoader(
+            Numbers(), 4, num_workers=1, collate_fn=through_gpu, persistent_workers=True, pin_memory={pins}
+        )
+    """).check(*FORK_ONLY, "--workers", "1")
+    assert result.finding("device-in-worker")["severity"] == severity
+    assert result.matrix("loader")["fork", 1] == ("error" if pins else "ok")
+
+
 def test_a_real_devices_refusal_is_recognised_by_its_words(job):
     result = job.script("""
         class Refused(Numbers):

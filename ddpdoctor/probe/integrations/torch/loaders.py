@@ -12,6 +12,7 @@ from ....evidence.job import NotExamined
 from ....evidence.loaders import Trial
 from ...core.patching import Call, wrap
 from ...core.process import process
+from ...devices.context import context
 from ...introspect import values
 from ...loaders import capture, watch
 from ...loaders.adapters import POLL_SECONDS, Adapter, NothingYet, Running
@@ -74,6 +75,10 @@ class _Torch(Adapter):
     def start(self, loader: Any, trial: Trial, batches: list[Any] | None, seed: int) -> Running:
         import torch
 
+        if loader.pin_memory and context.kind == "cuda":
+            # A trial pins its batches itself. The job's loader would ask this before it forks its
+            # workers, which opens the driver and so rules the device out for them.
+            torch.cuda.is_available()
         options = {
             "collate_fn": loader.collate_fn,
             "num_workers": trial.workers,
