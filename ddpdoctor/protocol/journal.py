@@ -13,7 +13,8 @@ Action = Literal[
     "hide",  # PATH: it was deleted
     "restore",  # PATH: the real one shows again
     "move",  # TARGET, SOURCE
-    "alias",  # PATH, REAL: a new name for a real file
+    "link",  # TARGET, SOURCE: a second name for a real file
+    "alias",  # PATH, REAL: a socket that lies elsewhere
     "add",  # PATH: it was really made, in a download cache or /dev/shm
     "forget",  # PATH: and really removed again
     "write",  # FOLDER: one that the user has allowed was really written

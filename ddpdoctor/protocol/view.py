@@ -80,6 +80,7 @@ class View:
         self.read_only: list[str] = []
         self.denials: dict[int, Denial] = {}
         self._moved: dict[str, Node] = {}
+        self._links: dict[str, list[Node]] = {}
         self._plain_folders: dict[str, str] = {}
 
     def refresh(self) -> None:
@@ -112,12 +113,18 @@ class View:
         """The job's name for a file or folder that it holds open."""
         if is_within(real, self.layer):
             return real[len(self.layer) :] or "/"
+        if real in self._links and (names := self.names_of(real)):
+            return names[0]
         ancestor = real
         while self._moved and ancestor:
             if ancestor in self._moved:
                 return self._moved[ancestor].path + real[len(ancestor) :]
             ancestor = ancestor.rpartition("/")[0]
         return real
+
+    def names_of(self, real: str) -> list[str]:
+        """Of a real file to which the job has made hard links."""
+        return [node.path for node in self._links.get(real, ()) if self.node(node.path) is node]
 
     def resolve(self, path: str, follow: bool, pid: int, links: int = 0) -> tuple[str, bool]:
         """An absolute path without its symbolic links, and whether no change lies on the way there.
@@ -226,6 +233,10 @@ class View:
     def _rearrange(self, action: str, path: str, other: str | None = None) -> None:
         if action == "restore":
             del self._made(parent_of(path)).children[self._made(path).name]
+        elif action == "link" and other:
+            source = self._made(other)
+            self._put(path, Node(None, "", source.origin, False))
+            self._links.setdefault(source.origin or "", [source]).append(self._made(path))
         elif action == "move" and other:
             node = self._made(other)
             self._put(other, Node(None, "", None, False))

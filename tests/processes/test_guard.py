@@ -130,6 +130,7 @@ def test_a_launch_script_works_as_written(job, machine):
         printf '#!/bin/sh\\necho "$0"' > made.sh; chmod +x made.sh
         test "$(./made.sh)" = ./made.sh
         cp /bin/echo .; test "$(./echo hi)" = hi
+        inode=$(stat -c %i ../train.py); ln ../train.py linked; test "$(stat -c %i linked)" = "$inode"
         diff <(echo same) <(echo same)
         mkfifo pipe; echo through > pipe & read -r word < pipe; test "$word" = through
         echo done > "$1/end"

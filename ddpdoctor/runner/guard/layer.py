@@ -117,6 +117,10 @@ class Layer:
             shutil.copymode(real, copy)
         _give_owner(copy, status)
         self._copied += size
+        for name in set(self.view.names_of(real)) - {path}:
+            self._make_twin(parent_of(name))
+            os.link(copy, self.view.layer + name, follow_symlinks=False)
+            self.log("own", name)
         self.log("own", path)
         return copy
 
@@ -135,7 +139,7 @@ class Layer:
         if node and node.mode is not None:
             is_allowed = bool(node.mode & stat.S_IWUSR) or not os.geteuid()
         else:
-            is_allowed = os.access(real, os.W_OK) or bool(os.statvfs(real).f_flag & os.ST_RDONLY)
+            is_allowed = _may_write(real) or bool(os.statvfs(real).f_flag & os.ST_RDONLY)
         if not is_allowed:
             raise error(errno.EACCES)
 
@@ -180,14 +184,12 @@ class Layer:
             shutil.copy2(real, target, follow_symlinks=False)
         elif self.is_real(source):
             shutil.copy2(real, self.create(target), follow_symlinks=False)
+        elif real == self.view.layer + source:
+            os.link(real, self.create(target), follow_symlinks=False)
         else:
+            # A true link would let a later write reach the real file.
             self._prepare_folder(parent_of(target))
-            try:
-                # A link to the real file would let a later write reach it.
-                os.link(self.own(source), self.view.layer + target, follow_symlinks=False)
-                self.log("own", target)
-            except TooLarge:
-                self.log("alias", target, real)
+            self.log("link", target, source)
 
     def clear_up(self) -> None:
         """Remove the job's shared memory, and what it made in a cache and then moved away."""
@@ -203,7 +205,7 @@ class Layer:
             return True
         folder = parent_of(path)
         is_new = self.view.locate(path) == path and not mode_of(path)
-        if not (is_new and path.startswith(self._caches) and os.access(folder, os.W_OK)):
+        if not (is_new and path.startswith(self._caches) and _may_write(folder)):
             return False
         self.log("add", path)
         return True
@@ -283,6 +285,10 @@ class Layer:
     def _has_room_for(self, size: int) -> bool:
         is_modest = size <= LARGEST_COPY and self._copied + size <= _ALL_COPIES
         return is_modest and size < shutil.disk_usage(self._scratch).free / 2
+
+
+def _may_write(real: str) -> bool:
+    return os.access(real, os.W_OK, effective_ids=True)
 
 
 def _give_owner(copy: str, status: os.stat_result) -> None:

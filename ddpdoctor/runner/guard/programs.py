@@ -19,6 +19,7 @@ from .calls import CURRENT_FOLDER, Call, Outcome, Place, Process, Program, Rewri
 from .denials import Denials
 
 _SHELL = "/bin/sh"
+_RUNNABLE = stat.S_IXUSR | stat.S_IXGRP | stat.S_IXOTH
 _NOT_INSTALLING = {"PIXI_FROZEN": "true", "PIXI_NO_INSTALL": "true"}
 
 
@@ -45,7 +46,7 @@ class Programs:
     def start(self, call: Call) -> Outcome:
         place = self._program(call)
         real = self._view.locate(place.path)
-        if not real or not self._is_runnable(real):
+        if not real or not (stat.S_ISREG(mode_of(real)) and mode_of(real) & _RUNNABLE):
             # The kernel has the right error.
             return None if place.is_plain else _executing(real or "", call.texts(1), {})
         first = 2 if call.name == "execveat" else 1
@@ -84,11 +85,6 @@ class Programs:
         if spelling := call.text(1):
             return call.place(self._view, spelling, True, call.integer(0))
         return call.place(self._view, f"/proc/self/fd/{call.integer(0)}", follow=True)
-
-    def _is_runnable(self, real: str) -> bool:
-        if is_within(real, self._folder.root):
-            return stat.S_ISREG(mode_of(real)) and bool(mode_of(real) & stat.S_IXUSR)
-        return os.path.isfile(real) and os.access(real, os.X_OK)
 
     def _behind_script(self, call: Call, asked: Launch, real: str) -> Launch:
         """What the kernel would start: for a script, its interpreter."""
