@@ -240,12 +240,12 @@ AllowWrite = Annotated[
     _option(
         "--allow-write",
         metavar="DIR",
-        help="Let the job really write there, such as a cache.",
+        help="Let the job really write there, such as a cache. Its files are then unprotected.",
         panel=_GUARD,
     ),
 ]
 Offline = Annotated[
-    bool, _option("--offline", help="Refuse all connections but loopback.", panel=_GUARD)
+    bool, _option("--offline", help="Refuse connections to other machines.", panel=_GUARD)
 ]
 Json = Annotated[
     str | None,

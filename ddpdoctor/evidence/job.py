@@ -142,7 +142,8 @@ class Refusal(Record):
     tracker: str = ""  # the package, where it is one
     # The job reads the command's output or the request's answer, and did not get the real one.
     is_awaited: bool = False
-    is_command: bool = False
+    # What else the job may have to do without.
+    withheld: Literal["packages", "files", ""] = ""
 
 
 @dataclass

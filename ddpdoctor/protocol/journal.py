@@ -18,6 +18,7 @@ Action = Literal[
     "add",  # PATH: it was really made, in a download cache or /dev/shm
     "forget",  # PATH: and really removed again
     "write",  # FOLDER: one that the user has allowed was really written
+    "unwritable",  # PATH: the job has changed it, which really it may not
     "read-only",  # PATH: it was too large to copy, and was opened for reading only
     "deny",  # TEXT, PID, TIME; the id is 0 where it concerns every process
 ]

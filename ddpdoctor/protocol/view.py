@@ -77,6 +77,7 @@ class View:
         self.root = Node(None, "", "", False)
         self.added: set[str] = set()
         self.written: set[str] = set()
+        self.unwritable: set[str] = set()
         self.read_only: list[str] = []
         self.denials: dict[int, Denial] = {}
         self._moved: dict[str, Node] = {}
@@ -219,6 +220,8 @@ class View:
             self.added.discard(subject)
         elif action == "write":
             self.written.add(subject)
+        elif action == "unwritable":
+            self.unwritable.add(subject)
         elif action == "read-only":
             self.read_only.append(subject)
         elif action == "deny":

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from ..evidence.base import Attribution, Record, ScriptRecord
-from ..evidence.job import Crash, JobEnded
+from ..evidence.job import Crash, JobEnded, NotExamined
 from ..evidence.rehearsal import FileUse
+from ..paths import shown
 from ..protocol.plan import Plan, RunFolder
 from ..protocol.view import View
 from . import workspace
@@ -20,6 +21,7 @@ from .job import Job
 from .supervisor import Supervisor
 from .target import Target
 
+_PLACES_NAMED = 3
 R = TypeVar("R", bound=Record)
 
 
@@ -90,6 +92,10 @@ def _add_guards_account(result: Attempt, folder: RunFolder) -> None:
         view.refresh()
     result.end.diverted = changes.diverted(view, {use.path for use in result.of(FileUse)})
     result.end.written = changes.written(view)
+    if view.unwritable:
+        places = ", ".join(map(shown, sorted(view.unwritable)[:_PLACES_NAMED]))
+        why = "this user may not write there; the guard let the job go on as if it could"
+        result.records.insert(-1, NotExamined(f"whether the job can write to {places}", why))
     # The probe has done this for exceptions. What is left died of a signal, or was no Python.
     for record in result.records:
         failure = getattr(record, "failure", None)

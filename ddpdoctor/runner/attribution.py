@@ -10,7 +10,6 @@ from ..evidence.job import Crash, Refusal
 from ..protocol.plan import Plan
 from .attempt import Attempt
 
-_BRING_FILES = ("installer", "upload", "git write")
 _LACKING_A_FILE = ("FileNotFoundError", "CalledProcessError")
 _LACKING_A_PACKAGE = ("ImportError", "ModuleNotFoundError", "PackageNotFoundError")
 _NEXT_LINES = 3
@@ -80,10 +79,12 @@ def _follows_from(crash: Crash, refusal: Refusal) -> bool:
         for frame in (*failure.frames[-1:], failure.place)
         if frame
     )
-    if not refusal.is_command:
-        return refusal.is_awaited and is_next_door
     if refusal.is_awaited and (is_next_door or is_of_the_shell):
         return True
-    lacks_a_file = is_of_the_shell or failure.type in _LACKING_A_FILE
-    lacks_a_package = refusal.kind == "installer" and failure.type in _LACKING_A_PACKAGE
-    return lacks_a_package or (refusal.kind in _BRING_FILES and (lacks_a_file or is_next_door))
+    if refusal.withheld == "packages":
+        is_about_a_program = bool(failure.frames) and failure.frames[-1].file.endswith(
+            "/subprocess.py"
+        )
+        return is_of_the_shell or is_about_a_program or failure.type in _LACKING_A_PACKAGE
+    lacks_a_file = is_of_the_shell or is_next_door or failure.type in _LACKING_A_FILE
+    return refusal.withheld == "files" and lacks_a_file

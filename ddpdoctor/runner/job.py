@@ -29,7 +29,7 @@ class Job:
         folder: str,
         on_output: Callable[[bytes], None],
     ) -> None:
-        self.pid = 0
+        self.pid, self._program = 0, command[0]
         self.status: int | None = None
         self._tail = b""
         self._keeper = subprocess.Popen(
@@ -70,7 +70,7 @@ class Job:
         line = self._keeper.stdout.readline()
         news = json.loads(line) if line else {"status": self.status or -1}
         if "error" in news:
-            raise WrongUse(f"the job could not be started: {news['error']}")
+            raise WrongUse(f"{self._program} could not be started: {news['error']}")
         self.pid, self.status = news.get("pid", self.pid), news.get("status", self.status)
 
     @contextlib.contextmanager

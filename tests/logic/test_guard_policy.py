@@ -50,6 +50,24 @@ def test_a_command(command, verdict):
     assert (known and policy.verdict(*known)) == verdict
 
 
+@pytest.mark.parametrize(
+    ("command", "withheld"),
+    [
+        ("pip install thing", "packages"),
+        ("git lfs pull", "files"),
+        ("scp host:data.tar .", "files"),
+        ("rclone copy store:data data", "files"),
+        ("scp model.pt host:", ""),
+        ("aws s3 cp model.pt s3://bucket --region far", ""),
+        ("git commit -m all", ""),
+        ("sbatch job.sh", ""),
+    ],
+)
+def test_what_a_refused_command_might_have_brought(command, withheld):
+    name, *arguments = command.split()
+    assert policy.withheld(name, arguments) == withheld
+
+
 def test_a_refused_command_is_recorded_without_its_secret():
     command = "git push https://me:hunter2@example.invalid/repo"
     assert policy.without_secrets(command) == "git push https://example.invalid/..."

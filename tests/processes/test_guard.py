@@ -294,11 +294,10 @@ def test_a_compiler_cache_works_from_cold(job):
     [
         "open('absent/a', 'w')",
         "os.mkdir('new'); os.rename('new', 'absent/new')",
-        "open('locked/a', 'w')",
+        "os.mkdir('new', 0o555); open('new/a', 'w')",
     ],
 )
 def test_a_write_that_would_really_fail_is_the_jobs_own(job, call):
-    (job.folder / "locked").mkdir(0o555)
     job.write("train.py", f"import os\n{call}")
     result = job.run("check", "train.py", prefix=ordinary_user())
     assert (result.status, result.alarms()) == (1, ["script-crash"])
@@ -366,3 +365,11 @@ def test_a_download_cache_gains_downloads_and_nothing_else(job, variable, downlo
         cache / download / "weights",
     }
     assert result.report["guard"]["written"] == [str(cache / download)]
+
+
+def test_a_folder_that_this_user_may_not_write_is_named(job):
+    (job.folder / "locked").mkdir(0o555)
+    job.write("train.py", "open('locked/a', 'w')")
+    result = job.run("check", "train.py", prefix=ordinary_user())
+    result.assert_ran_to_its_end()
+    assert "whether the job can write to locked: this user may not" in result.not_examined

@@ -84,8 +84,11 @@ def test_an_environments_command_is_run_and_nothing_is_installed(job, calls, lin
     [
         ("number = subprocess.check_output(['sbatch', 'job.sh']).split()[-1]", []),
         ("os.system('pip install thing')\n\n\n\n\nimport thing", []),
-        ("os.system('sbatch job.sh')\nopen('absent.txt')", ["script-crash"]),
-        ("os.system('pip install thing')\n\n\n\n\n{}['label']", ["script-crash"]),
+        (
+            "os.system('sbatch job.sh; pip install thing; git push')\nopen('absent.txt')",
+            ["script-crash"],
+        ),
+        ("os.system('pip install thing')\n{}['label']", ["script-crash"]),
     ],
 )
 def test_only_a_failure_for_want_of_a_refused_command_is_excused(job, calls, script, alarms):

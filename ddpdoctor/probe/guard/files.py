@@ -161,7 +161,7 @@ def _stat(follows: bool, path: Any, **kwargs: Any) -> os.stat_result:
                 return posix.lstat(_untrapped(path, True), dir_fd=UNTRAPPED)
             return status
         except FileNotFoundError as missing:
-            missing.filename = os.fspath(path)  # type: ignore[arg-type]
+            missing.filename = os.fspath(path)
             raise
         except (OSError, ValueError):
             pass

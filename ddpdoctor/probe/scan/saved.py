@@ -123,7 +123,8 @@ def _changed_file(folders: dict[str, list[str]], since: float) -> str:
                 is_ours = entry.path in (process.plan.state_path, *process.plan.outputs)
                 if os.path.splitext(entry.name)[1] in extensions and not is_ours:
                     with contextlib.suppress(OSError):
-                        if entry.is_file() and entry.stat().st_ctime > since:
+                        is_new = entry.is_file() and os.stat(entry.path).st_ctime > since
+                        if is_new and files.is_unchanged(entry.path):
                             return os.path.relpath(entry.path)
                 if time.monotonic() > deadline:
                     return ""

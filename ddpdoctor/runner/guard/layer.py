@@ -30,7 +30,7 @@ class TooLarge(Exception):
 class Layer:
     def __init__(self, folder: RunFolder, plan: Plan) -> None:
         self.view, self._scratch = View(folder), folder.root
-        self._writable, self._caches = plan.writable, (*plan.caches, SHARED_MEMORY)
+        self._writable, self._caches = plan.writable, tuple(plan.caches)
         self._copied = 0
 
     @contextlib.contextmanager
@@ -134,12 +134,19 @@ class Layer:
         return self.view.layer + folder
 
     def require_writable(self, path: str) -> None:
-        """A read-only mount does not count: a job may be examined in one and run in another."""
+        """Only permissions that the job has set itself count.
+
+        It may be examined by another user than will run it, or on a read-only mount.
+        """
         node, real = self.view.node(path), self.view.locate(path) or ""
         if node and node.mode is not None:
             is_allowed = bool(node.mode & stat.S_IWUSR) or not os.geteuid()
         else:
-            is_allowed = _may_write(real) or bool(os.statvfs(real).f_flag & os.ST_RDONLY)
+            is_allowed = _may_write(real)
+            if not is_allowed and real != self.view.layer + path:
+                if real not in self.view.unwritable:
+                    self.log("unwritable", real)
+                return
         if not is_allowed:
             raise error(errno.EACCES)
 
@@ -205,7 +212,8 @@ class Layer:
             return True
         folder = parent_of(path)
         is_new = self.view.locate(path) == path and not mode_of(path)
-        if not (is_new and path.startswith(self._caches) and _may_write(folder)):
+        is_in_a_cache = path.startswith(self._caches) or f"{folder}/" == SHARED_MEMORY
+        if not (is_new and is_in_a_cache and _may_write(folder)):
             return False
         self.log("add", path)
         return True
@@ -257,10 +265,9 @@ class Layer:
             for name in self.entries(source):
                 self._copy_out(f"{source}/{name}", f"{target}/{name}")
         else:
-            draft = f"{parent_of(target)}/.ddpdoctor-{os.getpid()}"
-            draft = draft if self.view.exists(target) and self.is_real(draft) else target
-            shutil.copy2(self.view.locate(source) or "", draft, follow_symlinks=False)
-            os.rename(draft, target)
+            if mode_of(target):
+                os.unlink(target)  # if it is a link, the copy would go through it
+            shutil.copy2(self.view.locate(source) or "", target, follow_symlinks=False)
         self.remove(source, is_folder)
 
     def _discard_copy(self, path: str) -> None:

@@ -42,6 +42,9 @@ _SENDS_DATA = re.compile(
     r"-[a-zA-Z]*[TdFKQ].*|--(upload-file|data.*|form.*|json|config|quote)"
     r"|(-[a-zA-Z]*X|--request=)?(?i:PUT|POST|PATCH|DELETE)"
 )
+_ONLY_SENDING = ("curl", "wget", "mail", "sendmail")  # their downloads are not refused
+_SENDING_VERBS = {"push", "upload", "add", "commit", "tag", "config"}
+_COPYING_WORDS = ("s3", "storage", "cp", "copy", "sync", "rsync")
 _REMOTE = re.compile(r"[^/]+:")
 
 
@@ -58,6 +61,21 @@ def verdict(name: str, arguments: list[str]) -> Verdict:
     if words and words[0] in _WRAPPING_VERBS.get(name, "").split():
         return "wraps"
     return "reads" if _only_reads(name, arguments, words) else "refuse"
+
+
+def withheld(name: str, arguments: list[str]) -> Literal["packages", "files", ""]:
+    """What a refused command might have brought to this machine."""
+    kind, words = REFUSABLE[name], operands(arguments)
+    if kind == "installer" or name == "sudo":
+        return "packages"
+    is_sending = not words or bool(_SENDING_VERBS.intersection(words[:2]))
+    is_sending = is_sending or name in _ONLY_SENDING or _has_remote_destination(words)
+    return "files" if kind in ("upload", "git write") and not is_sending else ""
+
+
+def _has_remote_destination(words: list[str]) -> bool:
+    first_remote = next((n for n, word in enumerate(words) if _REMOTE.match(word)), 0)
+    return any(word not in _COPYING_WORDS for word in words[:first_remote])
 
 
 def operands(arguments: list[str]) -> list[str]:

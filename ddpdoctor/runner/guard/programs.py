@@ -132,7 +132,11 @@ class Programs:
         what = inner.remark if inner else policy.without_secrets(shlex.join([name, *arguments]))
         kind = REFUSABLE[name]
         refusal = Refusal(
-            kind, what, process.place, name if kind == "tracker" else "", is_command=True
+            kind,
+            what,
+            process.place,
+            name if kind == "tracker" else "",
+            withheld=policy.withheld(name, arguments),
         )
         with contextlib.suppress(OSError):
             output = call.handle(1)

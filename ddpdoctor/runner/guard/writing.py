@@ -73,9 +73,9 @@ class Writes:
             raise error(errno.ENOTDIR)
         if path.startswith("/proc/") and path.split("/")[2].isdigit():
             return None
-        self._layer.require_writable(path)
         if path.startswith(("/proc/", "/sys/")):
             return operand.redirect(place, os.devnull)  # settings of the whole machine
+        self._layer.require_writable(path)
         try:
             return operand.redirect(place, self._layer.own(path, not flags & os.O_TRUNC))
         except TooLarge:

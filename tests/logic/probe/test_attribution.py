@@ -112,10 +112,6 @@ def attempt(failure, *records, output=""):
     return Attempt([*records, Crash("exception", failure), end], end, 1.0)
 
 
-def command(*fields):
-    return Refusal(*fields, is_command=True)
-
-
 def at(line):
     return Frame("/job/train.py", line, "main", True)
 
@@ -125,7 +121,7 @@ def at(line):
     [
         (
             Failure("ImportError", "thing", [at(40)]),
-            command("installer", "pip install thing"),
+            Refusal("installer", "pip install thing", withheld="packages"),
             True,
         ),
         (
@@ -140,12 +136,16 @@ def at(line):
         ),
         (
             Failure("IndexError", "", [at(11)]),
-            command("scheduler", "sbatch", at(10), "", True),
+            Refusal("scheduler", "sbatch", at(10), "", True),
             True,
         ),
-        (Failure("IndexError", "", [at(11)]), command("scheduler", "sbatch", at(10)), False),
-        (Failure("FileNotFoundError", "", [at(40)]), command("upload", "dvc pull", at(10)), True),
-        (Failure("FileNotFoundError", "", [at(40)]), command("scheduler", "sbatch", at(10)), False),
+        (Failure("IndexError", "", [at(11)]), Refusal("scheduler", "sbatch", at(10)), False),
+        (
+            Failure("FileNotFoundError", "", [at(40)]),
+            Refusal("upload", "dvc pull", at(10), withheld="files"),
+            True,
+        ),
+        (Failure("FileNotFoundError", "", [at(40)]), Refusal("scheduler", "sbatch", at(10)), False),
         (
             Failure("TypeError", "", [at(5), Frame("/site-packages/wandb/run.py", 1, "log")]),
             Refusal("tracker", "off", None, "wandb"),
