@@ -11,6 +11,7 @@ import fcntl
 import os
 import shutil
 import stat
+import tempfile
 from collections.abc import Iterator
 
 from ...protocol.guard import LARGEST_COPY
@@ -32,6 +33,9 @@ class Layer:
         self.view, self._scratch = View(folder), folder.root
         self._writable, self._caches = plan.writable, tuple(plan.caches)
         self._copied = 0
+        with tempfile.NamedTemporaryFile(dir=folder.notes) as trial:
+            os.chmod(trial.name, 0)
+            self._overrides_permissions = _may_write(trial.name)  # as root usually does
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -134,21 +138,18 @@ class Layer:
         return self.view.layer + folder
 
     def require_writable(self, path: str) -> None:
-        """Only permissions that the job has set itself count.
+        """A real folder's permissions do not count, nor who owns a file.
 
-        It may be examined by another user than will run it, or on a read-only mount.
+        The job may be examined by another user than will run it, or on a read-only mount.
         """
         node, real = self.view.node(path), self.view.locate(path) or ""
-        if node and node.mode is not None:
-            is_allowed = bool(node.mode & stat.S_IWUSR) or not os.geteuid()
-        else:
-            is_allowed = _may_write(real)
-            if not is_allowed and real != self.view.layer + path:
-                if real not in self.view.unwritable:
-                    self.log("unwritable", real)
-                return
-        if not is_allowed:
+        changed_mode = node.mode if node else None
+        mode = changed_mode or mode_of(real)
+        is_binding = changed_mode or stat.S_ISREG(mode) or real == self.view.layer + path
+        if is_binding and not mode & stat.S_IWUSR and not self._overrides_permissions:
             raise error(errno.EACCES)
+        if not changed_mode and not _may_write(real) and real not in self.view.unwritable:
+            self.log("unwritable", real)
 
     def remove(self, path: str, is_folder: bool) -> None:
         mode = self.mode(path)
