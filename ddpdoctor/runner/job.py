@@ -31,6 +31,7 @@ class Job:
     ) -> None:
         self.pid, self._program = 0, command[0]
         self.status: int | None = None
+        self.has_lost_keeper = False
         self._tail = b""
         self._keeper = subprocess.Popen(
             [sys.executable, "-B", "-m", f"{__package__}.keeper"],
@@ -68,7 +69,7 @@ class Job:
         if not select.select([self._keeper.stdout], [], [], seconds)[0]:
             return
         line = self._keeper.stdout.readline()
-        news = json.loads(line) if line else {"status": self.status or -1}
+        news, self.has_lost_keeper = json.loads(line or "{}"), not line
         if "error" in news:
             raise WrongUse(f"{self._program} could not be started: {news['error']}")
         self.pid, self.status = news.get("pid", self.pid), news.get("status", self.status)

@@ -175,6 +175,8 @@ class Supervisor:
         self._activity.sample(self._processes())
         if self._job.status is not None:
             return "exited"
+        if self._job.has_lost_keeper:
+            return self._give_up("stalled", "the process of ddpdoctor's that guards the job died")
         if self._wants_launcher:
             return "done"
         if self._plan.deadline and now > self._plan.deadline:

@@ -373,3 +373,36 @@ def test_a_folder_that_this_user_may_not_write_is_named(job):
     result = job.run("check", "train.py", prefix=ordinary_user())
     result.assert_ran_to_its_end()
     assert "whether the job can write to locked: this user may not" in result.not_examined
+
+
+def test_scanners_are_guarded_and_see_each_others_files(job):
+    job.write("cache/0", "precious")
+    result = job.script("""
+        import ctypes
+        libc = ctypes.CDLL(None)
+
+        class Caching(Numbers):
+            def __getitem__(self, i):
+                assert os.system(f"echo {i} > cache/{i}") == 0
+                assert libc.access(b"made by the script", os.R_OK) == 0
+                return super().__getitem__(i)
+
+        open("made by the script", "w")
+        for batch in DataLoader(Caching()):
+            pass
+        assert len(os.listdir("cache")) == 16
+    """).scan()
+    result.assert_passes()
+    assert "cache/15" in result.report["guard"]["diverted"]
+
+
+def test_the_job_dies_with_its_keeper(job):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(PATIENCE)
+        job.write("run.sh", f"exec 3> /dev/tcp/127.0.0.1/{listener.getsockname()[1]}; sleep 999")
+        with job.start("check", "run.sh") as doctor, listener.accept()[0] as connection:
+            psutil.Process(doctor.pid).children()[0].kill()
+            connection.settimeout(PATIENCE)
+            assert connection.recv(1) == b""
+            stdout = doctor.communicate(timeout=PATIENCE)[0]
+    assert doctor.returncode == 3 and "guards the job died" in stdout, stdout

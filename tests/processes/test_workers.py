@@ -5,6 +5,7 @@ import multiprocessing
 import pytest
 
 from ddpdoctor.protocol import heartbeat
+from ddpdoctor.runner import environment
 
 from ..support import FORK_ONLY, indexes_of, text_of
 
@@ -87,6 +88,12 @@ def test_worker_hang_shows_the_stuck_line(failing):
     finding = failing.finding("worker-hang", "hangs")
     assert finding["source"] == "with LOCK:"
     assert failing.matrix("hangs") == {("fork", 2): "hang"}
+
+
+def test_the_guard_lets_py_spy_look_at_a_hung_worker(failing):
+    if (verdict := environment._py_spy()) != "can attach":
+        pytest.skip(f"py-spy {verdict}")
+    assert "stack by py-spy" in text_of(failing.finding("worker-hang", "hangs"))
 
 
 def test_named_causes_rank_before_symptoms(failing):

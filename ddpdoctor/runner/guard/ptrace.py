@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import signal
 
 from .abi import ABI
 
@@ -11,11 +12,12 @@ WRITE_WORD, CONTINUE, DETACH, TO_END_OF_CALL, LISTEN = 5, 7, 17, 24, 0x4208
 FORKED, VFORKED, CLONED, EXECUTED, TRAPPED, STOPPED = 1, 2, 3, 4, 7, 128
 ALL_THREADS = 0x40000000
 _EVENT_MESSAGE, _GET_REGISTERS, _SET_REGISTERS, _SEIZE = 0x4201, 0x4204, 0x4205, 0x4206
-_GENERAL_REGISTERS = 1
+_GENERAL_REGISTERS = _SET_PARENT_DEATH_SIGNAL = 1
 _MARK_CALL_STOPS, _KILL_ON_EXIT = 1, 1 << 20
 _EVENTS = sum(1 << event for event in (FORKED, VFORKED, CLONED, EXECUTED, TRAPPED))
 
-_ptrace = ctypes.CDLL(None, use_errno=True).ptrace
+_libc = ctypes.CDLL(None, use_errno=True)
+_ptrace = _libc.ptrace
 _ptrace.argtypes, _ptrace.restype = [ctypes.c_long] * 4, ctypes.c_long
 # These are used again and again, since each trapped call waits for this code.
 _registers = (ctypes.c_long * ABI.register_count)()
@@ -32,6 +34,10 @@ def request(what: int, thread: int, data: int = 0, address: int = 0) -> None:
 def seize(thread: int) -> None:
     """Its children are traced too, and all are killed if the tracer dies."""
     request(_SEIZE, thread, _EVENTS | _MARK_CALL_STOPS | _KILL_ON_EXIT)
+
+
+def die_with_parent() -> None:
+    _libc.prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
 
 
 def event_message(thread: int) -> int:

@@ -121,6 +121,7 @@ class Tracer:
 
     def _serve(self, threads: list[Thread], ready: int) -> None:
         try:
+            ptrace.die_with_parent()
             self._threads, self._early, self._leaving, self._lent = {}, {}, {}, {}
             for thread in threads:
                 self._seize(thread)
