@@ -16,7 +16,7 @@ Action = Literal[
     "link",  # TARGET, SOURCE: a second name for a real file
     "alias",  # PATH, REAL: a socket that lies elsewhere
     "add",  # PATH: it was really made, in a download cache or /dev/shm
-    "forget",  # PATH: and really removed again
+    "forget",  # PATH: it was really removed or renamed
     "write",  # FOLDER: one that the user has allowed was really written
     "unwritable",  # PATH: the job has changed it, which really it may not
     "read-only",  # PATH: it was too large to copy, and was opened for reading only

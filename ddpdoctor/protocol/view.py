@@ -218,6 +218,7 @@ class View:
             self.added.add(subject)
         elif action == "forget":
             self.added.discard(subject)
+            self.forget_folders()
         elif action == "write":
             self.written.add(subject)
         elif action == "unwritable":

@@ -57,8 +57,12 @@ def run_lines(report: Report) -> Iterator[tuple[str, str]]:
             "really:\n" + "\n".join(name.replace("\n", "\\n") for name in guard["written"]),
         )
     if guard["refused"]:
-        refusals = guard["refused"][:_REFUSALS_SHOWN]
-        yield "refused", "\n".join(f"{refusal['what']} ({refusal['kind']})" for refusal in refusals)
+        lines = [f"{refusal['what']} ({refusal['kind']})" for refusal in guard["refused"]]
+        if len(lines) > _REFUSALS_SHOWN:
+            lines[_REFUSALS_SHOWN:] = [
+                f"and {len(lines) - _REFUSALS_SHOWN:,} more; --json has them all"
+            ]
+        yield "refused", "\n".join(lines)
 
 
 def loader_text(loader: LoaderSummary) -> str:

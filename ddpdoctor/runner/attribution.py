@@ -12,7 +12,7 @@ from .attempt import Attempt
 
 _LACKING_A_FILE = ("FileNotFoundError", "CalledProcessError")
 _LACKING_A_PACKAGE = ("ImportError", "ModuleNotFoundError", "PackageNotFoundError")
-_NEXT_LINES = 3
+_NEXT_LINES, _NEXT_SECONDS = 3, 2.0
 _ABOUT_DEVICES = re.compile(r"cuda|cudnn|gpu|\bnpu|_npu|[nh]ccl|device|triton|accelerator", re.I)
 _INSISTS = re.compile(r"SystemExit|Assertion|RuntimeError|ValueError|Exception|NotImplemented")
 
@@ -79,7 +79,8 @@ def _follows_from(crash: Crash, refusal: Refusal) -> bool:
         for frame in (*failure.frames[-1:], failure.place)
         if frame
     )
-    if refusal.is_awaited and (is_next_door or is_of_the_shell):
+    is_at_once = is_of_the_shell and crash.time - refusal.time < _NEXT_SECONDS
+    if refusal.is_awaited and (is_next_door or is_at_once):
         return True
     if refusal.withheld == "packages":
         is_about_a_program = bool(failure.frames) and failure.frames[-1].file.endswith(

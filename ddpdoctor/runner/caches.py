@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-# The folder of a hub's cache may be a whole disk, so only these kinds of entry count.
+# A cache's folder may be a whole disk, so only the entries that downloads make count.
 _HUB_ENTRIES = ("models--", "datasets--", "spaces--", ".locks")
 
 
@@ -25,7 +25,11 @@ def prefixes(environment: dict[str, str], job_folders: list[Path]) -> list[str]:
     )
     datasets = place(f"{hugging_face}/datasets", "HF_DATASETS_CACHE")
     found = []
-    for name, entries in ((hub, _HUB_ENTRIES), (datasets, ("",)), (f"{torch}/hub", ("",))):
+    for name, entries in (
+        (hub, _HUB_ENTRIES),
+        (datasets, ("downloads",)),
+        (f"{torch}/hub", ("checkpoints",)),
+    ):
         cache = Path(name).resolve()
         if cache.is_dir() and not any(job.resolve().is_relative_to(cache) for job in job_folders):
             found += [f"{cache}/{entry}" for entry in entries]

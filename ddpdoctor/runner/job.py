@@ -76,7 +76,7 @@ class Job:
 
     @contextlib.contextmanager
     def lent(self, pid: int) -> Iterator[None]:
-        """The process is stopped and not traced meanwhile, so that a debugger can attach."""
+        """Meanwhile a debugger can attach to the process, which can use no file."""
         self._order(f"lend {pid}")
         try:
             self.wait_for_news(_STOPPING_SECONDS)

@@ -2,14 +2,15 @@
 
 That happens when ddpdoctor is done, and equally when ddpdoctor is killed.
 Run as: python -m ddpdoctor.runner.keeper, with one line of JSON on its input. Further lines are
-orders: `end` ends the processes and keeps the scratch folder; `lend PID` stops a process and lets
-go of it, so that py-spy can trace it, until `reclaim PID`.
+orders: `end` ends the processes and keeps the scratch folder; `lend PID` lets go of a hung
+process, so that py-spy can trace it, until `reclaim PID`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
 import resource
@@ -98,7 +99,7 @@ class Keeper:
         while select.select([0], [], [], 0)[0]:
             order, _space, pid = _line().decode().partition(" ")
             if order == "lend":
-                self._guard.tracer.lend(int(pid), lambda: _tell(lent=True))
+                self._guard.tracer.lend(int(pid), functools.partial(_wake, int(pid)))
             elif order == "reclaim":
                 self._guard.tracer.reclaim(int(pid))
             else:
@@ -119,6 +120,11 @@ def main() -> None:
         _tell(error=str(error))
     finally:
         remove(orders["folder"])
+
+
+def _wake(pid: int) -> None:
+    os.kill(pid, signal.SIGCONT)  # py-spy cannot read a stopped process
+    _tell(lent=True)
 
 
 def _line() -> bytes:

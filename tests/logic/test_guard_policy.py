@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from ddpdoctor.protocol.plan import RunFolder
 from ddpdoctor.runner import caches
 from ddpdoctor.runner.guard import interpreters, policy, wrappers
 from ddpdoctor.runner.guard.abi import ABIS
@@ -41,6 +42,14 @@ from ddpdoctor.runner.guard.abi import ABIS
         ("curl -fsSLO http://127.0.0.1/data.tar", "reads"),
         ("hf download me/model", "reads"),
         ("hf upload me/model", "refuse"),
+        ("git branch -a -D old", "refuse"),
+        ("git stash list", "reads"),
+        ("curl -X MKCOL http://127.0.0.1/", "refuse"),
+        ("curl -X GET http://127.0.0.1/", "reads"),
+        ("aws --endpoint-url http://127.0.0.1 s3 cp s3://bucket/data --recursive data", "reads"),
+        ("pkill -f train.py", "refuse"),
+        ("pkill -P 7", "wraps"),
+        ("git-info.sh", None),
         ("nvidia-smi", None),
     ],
 )
@@ -79,6 +88,7 @@ def test_a_refused_command_is_recorded_without_its_secret():
         ("python3.12 -u -W ignore -mpip install", ("pip", ["install"])),
         ("python /venv/bin/pip install", ("pip", ["install"])),
         ("bash -e /opt/sbatch job.sh", ("sbatch", ["job.sh"])),
+        ("bash --norc -euo pipefail sbatch", ("sbatch", [])),
         ("bash -ec sbatch", None),
         ("cat /opt/sbatch", None),
     ],
@@ -100,7 +110,27 @@ def test_the_program_behind_an_interpreter(command, program):
 )
 def test_options_that_would_keep_the_probe_out(given, expected, variables):
     words, environment = interpreters.without_isolation(given.split(), {"PYTHONPATH": "own"})
-    assert (words, list(environment)) == (expected.split(), variables)
+    assert words == expected.split()
+    assert [name for name in environment if name.startswith("PYTHON")] == variables
+    folder = RunFolder("/scratch")
+    inherited = interpreters.with_probe(environment, folder)
+    assert interpreters.as_the_job_set_it(inherited, folder)["PYTHONPATH"] == "own"
+    assert "PYTHONSAFEPATH" not in interpreters.as_the_job_set_it(inherited, folder)
+
+
+@pytest.mark.parametrize(
+    ("line", "command"),
+    [
+        ("-N 2 -n4 --gres=gpu:8 --job-name test -l ./train.py -u", "./train.py -u"),
+        ("--exclusive env SEED=1 python a.py", "env SEED=1 python a.py"),
+        ("--unheard-of python a.py", "python a.py"),
+        ("singularity exec --nv image.sif python a.py", "python a.py"),
+        ("--nodes 2", None),
+    ],
+)
+def test_the_command_in_srun(line, command):
+    found = wrappers.from_srun(line.split())
+    assert (found and " ".join(found.words)) == command
 
 
 @pytest.mark.parametrize(
@@ -123,7 +153,7 @@ def test_the_command_in_uv_run(line, command, venv):
 def test_a_cache_that_holds_the_job_is_protected_like_any_folder(tmp_path):
     (tmp_path / "hub").mkdir()
     environment = {"TORCH_HOME": str(tmp_path), "HF_HOME": str(tmp_path / "absent")}
-    assert caches.prefixes(environment, [tmp_path]) == [f"{tmp_path.resolve()}/hub/"]
+    assert caches.prefixes(environment, [tmp_path]) == [f"{tmp_path.resolve()}/hub/checkpoints"]
     assert caches.prefixes(environment, [tmp_path / "hub/job"]) == []
 
 

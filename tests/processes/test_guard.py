@@ -130,6 +130,7 @@ def test_a_launch_script_works_as_written(job, machine):
         printf '#!/bin/sh\\necho "$0"' > made.sh; chmod +x made.sh
         test "$(./made.sh)" = ./made.sh
         cp /bin/echo .; test "$(./echo hi)" = hi
+        (mkdir gone; cd gone; rmdir ../gone; cd -P ..; test -f one.log)
         inode=$(stat -c %i ../train.py); ln ../train.py linked; test "$(stat -c %i linked)" = "$inode"
         diff <(echo same) <(echo same)
         mkfifo pipe; echo through > pipe & read -r word < pipe; test "$word" = through
@@ -171,12 +172,16 @@ def test_temporary_folders_and_shared_memory_are_protected_too(job):
             assert manager.list([1])[0] == 1
         assert not os.system("echo more >> {name}; cp {name} {name}-new; chmod 0 {name}; rm -f {name}")
         assert open("{name}-new").read() == "preciousmore\\n"
+        os.mkdir("{name}-staged")
+        os.rename("{name}-staged", "saved")
         """,
     )
     Path(name).write_text("precious")
     try:
         changed_at = os.stat(name).st_ctime_ns
-        job.check().assert_ran_to_its_end()
+        result = job.check()
+        result.assert_ran_to_its_end()
+        assert "saved" in result.report["guard"]["diverted"]
         assert (os.stat(name).st_ctime_ns, os.path.exists(f"{name}-new")) == (changed_at, False)
     finally:
         os.unlink(name)
@@ -207,6 +212,10 @@ def test_allow_write_lets_one_folder_through(job):
         os.rename("other", "cache/other")
         os.rename("cache/best.pt", "backup.pt")  # where it would be discarded
         assert sorted(os.listdir("cache")) == ["index", "other"]
+        for folder, name in (("..", "backup.pt"), (".", "index")):
+            os.symlink(folder, "cache/latest")
+            assert os.path.exists(f"cache/latest/{name}")
+            os.remove("cache/latest")
         """,
     )
     result = job.run("check", "--allow-write", "cache", "train.py", may_write=True)
@@ -228,7 +237,11 @@ def test_an_allowed_folder_may_be_cleared_and_made_again(job):
     ("use", "is_denied"),
     [
         ("view = mmap.mmap(file.fileno(), 0); view[:2] = b'no'; assert view[:3] == b'noe'", False),
+        ("log = open(file.name, 'ab'); log.write(b'no'); log.flush(); os.fsync(log)", False),
+        ("file.close()\nos.write(999, b'a fault of the job')", False),
         ("file.write(b'no')", True),
+        ("with file: file.write(b'no')", True),
+        ("fcntl.lockf(file, fcntl.LOCK_EX); file.write(b'no')", True),
         ("assert ctypes.CDLL(None).pwrite(file.fileno(), b'no', 2, 0) == 2", True),
     ],
 )
@@ -238,9 +251,14 @@ def test_a_file_that_is_too_large_to_copy(job, use, is_denied):
     large.write_text("precious")
     os.truncate(large, LARGEST_COPY + 1)
     changed_at = large.stat().st_ctime_ns
-    job.write("train.py", f"import ctypes, mmap\nfile = open({str(large)!r}, 'r+b', 0)\n{use}")
+    job.write(
+        "train.py", f"import ctypes, fcntl, mmap, os\nfile = open({str(large)!r}, 'r+b', 0)\n{use}"
+    )
     result = job.check()
-    assert (result.report["findings"], large.stat().st_ctime_ns) == ([], changed_at)
+    assert (result.alarms(), large.stat().st_ctime_ns) == (
+        ["script-crash"] * ("fault" in use),
+        changed_at,
+    )
     advice = f"--allow-write '{large.parent}' (the files in that folder are then unprotected)"
     assert (advice in result.not_examined) == is_denied
 
@@ -354,7 +372,9 @@ def test_a_download_cache_gains_downloads_and_nothing_else(job, variable, downlo
         set -e; cd ${variable}
         rm -r runs; mkdir runs trackio; echo new > runs/best.pt; echo new > trackio/runs.db
         echo new > hub/models--old/refs; touch hub/models--old; find hub -name blob -delete
-        mkdir {download}; echo downloaded > {download}/part; mv {download}/part {download}/weights
+        python -c "import os; os.mkdir('{download}'); open('{download}/part', 'w').close()"
+        mv {download}/part {download}/weights; ln -s ../../trackio {download}/diverted
+        echo half > hub/models--from-a-shell
         """,
     )
     result = job.run("check", "run.sh")

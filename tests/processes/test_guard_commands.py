@@ -107,9 +107,34 @@ def test_a_process_outside_the_job_gets_no_signal(job):
     ]
 
 
+def test_a_group_without_its_leader_is_outside_the_job_too(job):
+    with (
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE, preexec_fn=os.setpgrp) as leader,
+        subprocess.Popen(
+            ["cat"], stdin=subprocess.PIPE, preexec_fn=lambda: os.setpgid(0, leader.pid)
+        ) as member,
+    ):
+        leader.communicate()
+        job.write("run.sh", f"kill -- -{leader.pid}")
+        result = job.run("check", "run.sh")
+        assert (member.poll(), result.report["findings"]) == (None, [])
+
+
+def test_a_refused_server_can_be_ended(job, calls):
+    job.write("run.sh", "set -e; ssh -N host & tunnel=$!; wait; kill $tunnel")
+    result = job.run("check", "run.sh")
+    assert "never started a Python script" in result.not_examined
+
+
+def test_a_refusal_does_not_excuse_a_script_whose_whole_output_is_piped(job, calls):
+    job.write("run.sh", "set -e; exec > >(tee log); git tag run1; cat missing.yaml")
+    assert job.run("check", "run.sh").alarms() == ["script-crash"]
+
+
 def test_the_probe_reaches_every_python(job):
     job.write("probed.py", PROBED)
     job.write("own/sitecustomize.py", "")
+    job.write("own/beside.py", "import probed  # by the empty entry of PYTHONPATH")
     job.write("isolated", f"#!{sys.executable} -I\n{PROBED}; assert sys.flags.no_user_site").chmod(
         0o755
     )
@@ -117,6 +142,7 @@ def test_the_probe_reaches_every_python(job):
         "run.sh",
         f"""
         set -e
+        (unset PYTHONPATH; bash -c 'PYTHONPATH=$PYTHONPATH:src python own/beside.py')
         python -m venv --without-pip venv; source venv/bin/activate
         export PYTHONPATH=$PWD/own; python probed.py
         python -c 'import sys; assert sys.prefix.endswith("/job/venv")'

@@ -74,17 +74,18 @@ def view() -> View:
     return _follower().current()
 
 
-def _resolve(seen: View, path: Any, follow: bool) -> tuple[str, bool]:
+def _absolute(seen: View, path: Any) -> str:
     name = os.fsdecode(path)
-    if not name.startswith("/"):
-        name = f"{seen.seen_of(posix.readlink('/proc/self/cwd', dir_fd=UNTRAPPED))}/{name}"
-    return seen.resolve(name, follow, os.getpid())
+    if name.startswith("/"):
+        return name
+    folder = posix.readlink("/proc/self/cwd", dir_fd=UNTRAPPED)
+    return f"{seen.seen_of(folder)}/{name}"
 
 
 def resolved(path: Any) -> str:
     """Absolute and without symbolic links, as far as its folders exist."""
     try:
-        return _resolve(view(), path, True)[0]
+        return view().resolve(_absolute(view(), path), True, os.getpid())[0]
     except OSError:
         return os.path.abspath(os.fsdecode(path))
 
@@ -121,11 +122,12 @@ def note_overwrite(path: Any) -> None:
 def _untrapped(path: Any, follow: bool) -> str:
     """Where the content is. It raises whenever the guard itself had better be asked."""
     seen = view()
-    found = _resolve(seen, path, follow)[0]
+    name = _absolute(seen, path)
+    found, is_plain = seen.resolve(name, follow, os.getpid())
     real, node = seen.locate(found), seen.node(found)
     if not path or real is None or (node and node.is_touched) or found.startswith("/proc/"):
         raise OSError
-    return real
+    return name if is_plain else real  # someone else may have changed a link on the way
 
 
 def _os_open(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
@@ -158,9 +160,11 @@ def _stat(follows: bool, path: Any, **kwargs: Any) -> os.stat_result:
         try:
             status = posix.lstat(_untrapped(path, False), dir_fd=UNTRAPPED)
             if follows and stat.S_ISLNK(status.st_mode):
-                return posix.lstat(_untrapped(path, True), dir_fd=UNTRAPPED)
+                return posix.stat(_untrapped(path, True), dir_fd=UNTRAPPED)
             return status
         except FileNotFoundError as missing:
+            if missing.filename is None:  # it is the view's doing, as in a deleted folder
+                return (posix.stat if follows else posix.lstat)(path)
             missing.filename = os.fspath(path)
             raise
         except (OSError, ValueError):

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 # Calls that were added since Linux 5.1 have the same number everywhere.
 _COMMON = (
-    "io_uring_setup=425 open_tree=428 move_mount=429 fsopen=430 fspick=433 openat2=437 "
-    "faccessat2=439 mount_setattr=442 fchmodat2=452"
+    "pidfd_send_signal=424 io_uring_setup=425 open_tree=428 move_mount=429 fsopen=430 fspick=433 "
+    "openat2=437 faccessat2=439 mount_setattr=442 fchmodat2=452"
 )
 LAST_KNOWN_CALL = 462
 
@@ -42,8 +42,8 @@ ABIS = {
         0xC000003E,
         _numbered(
             "open=2 stat=4 lstat=6 lseek=8 mmap=9 ioctl=16 pwrite64=18 access=21 connect=42 "
-            "sendto=44 bind=49 execve=59 kill=62 truncate=76 ftruncate=77 getdents=78 getcwd=79 "
-            "chdir=80 rename=82 mkdir=83 rmdir=84 creat=85 link=86 unlink=87 symlink=88 "
+            "sendto=44 bind=49 execve=59 kill=62 fcntl=72 truncate=76 ftruncate=77 getdents=78 "
+            "getcwd=79 chdir=80 rename=82 mkdir=83 rmdir=84 creat=85 link=86 unlink=87 symlink=88 "
             "readlink=89 chmod=90 fchmod=91 chown=92 fchown=93 lchown=94 utime=132 mknod=133 "
             "statfs=137 pivot_root=155 prctl=157 chroot=161 mount=165 umount2=166 setxattr=188 "
             "lsetxattr=189 fsetxattr=190 getxattr=191 lgetxattr=192 listxattr=194 llistxattr=195 "
@@ -66,13 +66,13 @@ ABIS = {
         0xC00000B7,
         _numbered(
             "setxattr=5 lsetxattr=6 fsetxattr=7 getxattr=8 lgetxattr=9 listxattr=11 llistxattr=12 "
-            "removexattr=14 lremovexattr=15 fremovexattr=16 getcwd=17 inotify_add_watch=27 "
-            "ioctl=29 mknodat=33 mkdirat=34 unlinkat=35 symlinkat=36 linkat=37 renameat=38 "
-            "umount2=39 mount=40 pivot_root=41 statfs=43 truncate=45 ftruncate=46 faccessat=48 "
-            "chdir=49 chroot=51 fchmod=52 fchmodat=53 fchownat=54 fchown=55 openat=56 "
-            "getdents64=61 lseek=62 pwrite64=68 readlinkat=78 newfstatat=79 utimensat=88 "
-            "exit_group=94 kill=129 prctl=167 bind=200 connect=203 sendto=206 execve=221 mmap=222 "
-            "open_by_handle_at=265 renameat2=276 execveat=281 statx=291"
+            "removexattr=14 lremovexattr=15 fremovexattr=16 getcwd=17 fcntl=25 "
+            "inotify_add_watch=27 ioctl=29 mknodat=33 mkdirat=34 unlinkat=35 symlinkat=36 "
+            "linkat=37 renameat=38 umount2=39 mount=40 pivot_root=41 statfs=43 truncate=45 "
+            "ftruncate=46 faccessat=48 chdir=49 chroot=51 fchmod=52 fchmodat=53 fchownat=54 "
+            "fchown=55 openat=56 getdents64=61 lseek=62 pwrite64=68 readlinkat=78 newfstatat=79 "
+            "utimensat=88 exit_group=94 kill=129 prctl=167 bind=200 connect=203 sendto=206 "
+            "execve=221 mmap=222 open_by_handle_at=265 renameat2=276 execveat=281 statx=291"
         ),
         register_count=34,
         arguments=(0, 1, 2, 3, 4, 5),

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ...evidence.base import Frame
-from ...protocol.view import View, error
+from ...protocol.view import View, error, parent_of
 from . import ptrace
 
 CURRENT_FOLDER = -100
@@ -35,6 +35,8 @@ class Program:
 class Process:
     pid: int
     parent: int = 0
+    # The job's first process.
+    root: int = 0
     program: Program = field(default_factory=Program)
     # The user's line that last started a program, here or in a parent.
     place: Frame | None = None
@@ -43,7 +45,7 @@ class Process:
     _memory: int | None = None
 
     def forked(self, pid: int) -> Process:
-        return Process(pid, self.pid, replace(self.program), self.place)
+        return Process(pid, self.pid, self.root or self.pid, replace(self.program), self.place)
 
     def memory(self, thread: int) -> int:
         if self._memory is None:
@@ -158,7 +160,10 @@ class Call:
             if real[0] != "/":
                 raise error(errno.ENOTDIR)
             base = view.seen_of(real)
-            path, is_base_plain = f"{base}/{path}", base == real
+            is_base_plain = base == real
+            if f"{path}/".startswith("../") and not view.exists(base):  # a deleted folder
+                base, path, is_base_plain = parent_of(base), path[1:], False
+            path = f"{base}/{path}"
         found, is_plain = view.resolve(path, follow, self.thread.id)
         return Place(found, is_plain and is_base_plain, spelling)
 

@@ -35,14 +35,16 @@ class Guard:
         self.tracer = Tracer(self)
         self._view, self._writes = layer.view, Writes(layer, denials)
         self._programs = Programs(layer.view, folder, denials, self._emit)
-        self._reach = reach.Reach(layer, folder, denials, self._emit, plan.offline)
+        self._reach = reach.Reach(
+            layer, folder, denials, self._emit, plan.offline, self._programs.refused
+        )
         self._changing = {**self._writes.handlers, "bind": self._reach.bind}
         self._handlers: dict[str, Callable[[Call], Outcome]] = {
             **dict.fromkeys(reading.OPERANDS, self._look),
             **dict.fromkeys(OPENING, self._open),
             **dict.fromkeys(self._changing, self._change),
             **dict.fromkeys(("getdents", "getdents64"), Listings(layer).next_entries),
-            **dict.fromkeys(("mmap", "pwrite64", "ftruncate"), self._writes.use_read_only),
+            **dict.fromkeys(("mmap", "pwrite64", "ftruncate", "fcntl"), self._writes.use_read_only),
             **dict.fromkeys(("execve", "execveat"), self._programs.start),
             **dict.fromkeys(("connect", "sendto"), self._connect),
             **dict.fromkeys(reach.MOUNTING, self._reach.mount),
@@ -79,7 +81,7 @@ class Guard:
             self._log.write(record)
 
     def _change(self, call: Call) -> Outcome:
-        with self.layer.locked():
+        with self.layer.locked(call.process.program.is_probed):
             return self._changing[call.name](call)
 
     def _open(self, call: Call) -> Outcome:
@@ -88,7 +90,7 @@ class Guard:
             os.O_CREAT | os.O_WRONLY | os.O_TRUNC if flags_at is None else call.integer(flags_at)
         )
         if flags & WRITING:
-            with self.layer.locked():
+            with self.layer.locked(call.process.program.is_probed):
                 return self._writes.open(call, flags)
         spelling, process = call.text(operand.path), call.process
         if process.watch_list:

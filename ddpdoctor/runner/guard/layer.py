@@ -32,14 +32,20 @@ class Layer:
     def __init__(self, folder: RunFolder, plan: Plan) -> None:
         self.view, self._scratch = View(folder), folder.root
         self._writable, self._caches = plan.writable, tuple(plan.caches)
+        self._open_caches: tuple[str, ...] = ()
         self._copied = 0
         with tempfile.NamedTemporaryFile(dir=folder.notes) as trial:
             os.chmod(trial.name, 0)
             self._overrides_permissions = _may_write(trial.name)  # as root usually does
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Against other tracers of the same job."""
+    def locked(self, is_python: bool) -> Iterator[None]:
+        """Against other tracers of the same job.
+
+        Only Python adds to a cache. Its libraries download to a draft, whereas a shell's
+        redirection leaves half a file, or an empty one if its command is refused.
+        """
+        self._open_caches = self._caches if is_python else ()
         fcntl.lockf(self.view.journal.descriptor, fcntl.LOCK_EX)
         try:
             self.view.refresh()
@@ -128,6 +134,14 @@ class Layer:
         self.log("own", path)
         return copy
 
+    def decoy(self, path: str) -> str:
+        """An empty file of the same length, for writes that are to be dropped."""
+        status = os.stat(self.view.locate(path) or "")
+        decoy = f"{self._scratch}/decoy-{status.st_dev}-{status.st_ino}"
+        with contextlib.suppress(FileExistsError), open(decoy, "xb") as file:
+            file.truncate(status.st_size)
+        return decoy
+
     def twin(self, folder: str) -> str:
         """The real path that holds a folder's times and owner, for the job to change."""
         if self.is_real(folder):
@@ -157,7 +171,7 @@ class Layer:
             raise error(errno.ENOENT)
         if self._is_wholly_real(path):
             (os.rmdir if is_folder else os.unlink)(path)
-            return self._forget(path)
+            return self._forget(path, mode)
         self.require_writable(parent_of(path))
         if stat.S_ISDIR(mode) != is_folder:
             raise error(errno.ENOTDIR if is_folder else errno.EISDIR)
@@ -174,9 +188,11 @@ class Layer:
             return
         if self._is_wholly_real(source) and self._admits(target):
             os.rename(source, target)
-            self._forget(source)
+            self._forget(source, self.mode(target))
         elif self.is_real(target) and target not in self._writable:
             self._copy_out(source, target)
+        elif self._is_wholly_real(source) and self.view.was_added(source):
+            self._take_in(source, target)
         else:
             self._move(source, target)
 
@@ -200,12 +216,17 @@ class Layer:
             self.log("link", target, source)
 
     def clear_up(self) -> None:
-        """Remove the job's shared memory, and what it made in a cache and then moved away."""
+        """Remove the job's shared memory, and its links in a cache to files that were diverted."""
         self.view.refresh()
         for path in self.view.added:
-            if path.startswith(SHARED_MEMORY) or self.view.locate(path) != path:
-                with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):
+                if path.startswith(SHARED_MEMORY):
                     (shutil.rmtree if stat.S_ISDIR(mode_of(path)) else os.unlink)(path)
+                    continue
+                inside = [f"{top}/{name}" for top, _, names in os.walk(path) for name in names]
+                for entry in (path, *inside):
+                    if os.path.islink(entry) and not os.path.exists(entry):
+                        os.unlink(entry)
 
     def _admits(self, path: str) -> bool:
         """Like `is_real`, for a path that is about to be made: a cache takes new ones."""
@@ -213,7 +234,7 @@ class Layer:
             return True
         folder = parent_of(path)
         is_new = self.view.locate(path) == path and not mode_of(path)
-        is_in_a_cache = path.startswith(self._caches) or f"{folder}/" == SHARED_MEMORY
+        is_in_a_cache = path.startswith(self._open_caches) or f"{folder}/" == SHARED_MEMORY
         if not (is_new and is_in_a_cache and _may_write(folder)):
             return False
         self.log("add", path)
@@ -223,8 +244,8 @@ class Layer:
         """The allowed folder itself is an entry of a protected one."""
         return path not in self._writable and self.is_real(path) and not self.view.node(path)
 
-    def _forget(self, path: str) -> None:
-        if path in self.view.added:
+    def _forget(self, path: str, mode: int) -> None:
+        if path in self.view.added or not stat.S_ISREG(mode):
             self.log("forget", path)
 
     def _check_rename(self, source: str, target: str) -> bool:
@@ -257,6 +278,14 @@ class Layer:
             self._discard_copy(target)
         if any(view.node(p) or view.locate(p) != view.layer + p for p in (source, target)):
             self.log("move", target, source)
+
+    def _take_in(self, source: str, target: str) -> None:
+        """Move what the job has really made, as in /dev/shm, to a protected place."""
+        self._prepare_folder(parent_of(target))
+        self._discard_copy(target)
+        shutil.move(source, self.view.layer + target)
+        self.log("own", target)
+        self.log("forget", source)
 
     def _copy_out(self, source: str, target: str) -> None:
         """Move from a protected place to one that is really written."""

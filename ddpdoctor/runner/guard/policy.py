@@ -14,7 +14,7 @@ _CONDAS = ("conda", "mamba", "micromamba")
 _READING_VERBS = {
     "git": "status log diff show describe rev-parse rev-list ls-files ls-tree ls-remote cat-file "
     "symbolic-ref show-ref for-each-ref name-rev merge-base diff-index check-ignore version "
-    "blame grep clone",
+    "blame grep clone archive",
     "scontrol": "show",
     "kubectl": "get describe version",
     "gsutil": "ls cat stat du",
@@ -26,6 +26,7 @@ _READING_VERBS = {
     **dict.fromkeys(_CONDAS, "list info shell shell.bash shell.posix shell.zsh activate"),
 }
 _READING_PAIRS = {
+    "git": "stash list, worktree list, lfs ls-files",
     "aws": "s3 ls",
     "uv": "pip list, pip freeze, pip show, python find",
     "poetry": "env info, env activate",
@@ -36,12 +37,27 @@ _WRAPPING_VERBS = {
     "pixi": "run shell-hook",
 }
 _GIT_LISTING_FLAGS = {"-v", "-a", "-r", "--list", "--show-current", "--get", "--points-at"}
-# Options that come before a program's verb and take a value.
-_WITH_VALUE = ("-C", "-c", "--git-dir", "--work-tree", "--directory", "--project", "--profile")
-_SENDS_DATA = re.compile(
-    r"-[a-zA-Z]*[TdFKQ].*|--(upload-file|data.*|form.*|json|config|quote)"
-    r"|(-[a-zA-Z]*X|--request=)?(?i:PUT|POST|PATCH|DELETE)"
+_GIT_CHANGING = {"-d", "-D", "--delete", "-m", "-M", "update", "prune", "add", "remove", "set-url"}
+_COPYING_SWITCHES = (
+    "--recursive",
+    "--quiet",
+    "--no-progress",
+    "--no-sign-request",
+    "--only-show-errors",
 )
+# Options that come before a program's verb and take a value.
+_WITH_VALUE = (
+    "-C",
+    "-c",
+    "--git-dir",
+    "--work-tree",
+    "--directory",
+    "--project",
+    "--profile",
+    "--region",
+    "--endpoint-url",
+)
+_SENDS_DATA = re.compile(r"-[a-zA-Z]*[TdFKQ].*|--(upload-file|data.*|form.*|json|config|quote)")
 _ONLY_SENDING = ("curl", "wget", "mail", "sendmail")  # their downloads are not refused
 _SENDING_VERBS = {"push", "upload", "add", "commit", "tag", "config"}
 _COPYING_WORDS = ("s3", "storage", "cp", "copy", "sync", "rsync")
@@ -50,7 +66,7 @@ _REMOTE = re.compile(r"[^/]+:")
 
 def known_as(name: str, arguments: list[str]) -> tuple[str, list[str]] | None:
     """The listed program that this is, with its arguments: `pip3.11` is pip, `git-lfs` is git."""
-    if name.startswith("git-"):
+    if re.fullmatch(r"git-[a-z-]+", name):
         return "git", [name.removeprefix("git-"), *arguments]
     name = re.sub(r"(?<=^pip)[\d.]+$|\.exe$", "", name)
     return (name, arguments) if name in REFUSABLE else None
@@ -60,6 +76,8 @@ def verdict(name: str, arguments: list[str]) -> Verdict:
     words = operands(arguments)
     if words and words[0] in _WRAPPING_VERBS.get(name, "").split():
         return "wraps"
+    if name == "pkill" and any(word.startswith(("-P", "--parent")) for word in arguments):
+        return "wraps"  # a script's way to end its own children; each signal is judged
     return "reads" if _only_reads(name, arguments, words) else "refuse"
 
 
@@ -90,7 +108,8 @@ def _only_reads(name: str, arguments: list[str], words: list[str]) -> bool:
     if arguments in (["--version"], ["--help"]):
         return True
     if name == "curl":
-        return not any(_SENDS_DATA.fullmatch(word) for word in arguments)
+        methods = re.findall(r"(?:^| )(?:-[a-zA-Z]*X|--request[= ]) ?(\S+)", " ".join(arguments))
+        return not any(map(_SENDS_DATA.fullmatch, arguments)) and set(methods) <= {"GET", "HEAD"}
     if name == "wget":
         return not any(word.startswith(("--post-", "--body-", "--method")) for word in arguments)
     if not words:
@@ -106,7 +125,8 @@ def _only_reads(name: str, arguments: list[str], words: list[str]) -> bool:
 
 
 def _git_only_lists(arguments: list[str], words: list[str]) -> bool:
-    if words[0] == "tag" and "-a" in arguments:
+    is_changing = _GIT_CHANGING.intersection(arguments) or (words[0] == "tag" and "-a" in arguments)
+    if is_changing:
         return False
     is_listing = bool(_GIT_LISTING_FLAGS.intersection(arguments)) or "get-url" in words
     return len(words) == 1 or is_listing or (words[0] == "config" and len(words) == 2)
@@ -114,6 +134,7 @@ def _git_only_lists(arguments: list[str], words: list[str]) -> bool:
 
 def _is_download(arguments: list[str]) -> bool:
     """The destination comes straight after the last source. Options may follow both."""
+    arguments = [word for word in arguments if word not in _COPYING_SWITCHES]
     remote = [n for n, word in enumerate(arguments) if word.startswith(("s3://", "gs://"))]
     following = arguments[remote[-1] + 1 :] if remote else []
     return bool(following) and (following[0] == "-" or not following[0].startswith("-"))

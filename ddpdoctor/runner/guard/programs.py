@@ -39,8 +39,8 @@ class Programs:
         emit: Callable[[Refusal, Process], None],
     ) -> None:
         self._view, self._folder, self._denials, self._emit = view, folder, denials, emit
-        # The pipe that takes the job's output, which is also ours.
-        self._output = os.readlink("/proc/self/fd/2")
+        # The processes that would have run a refused command.
+        self.refused: set[int] = set()
         self._can_run_copies = not os.statvfs(folder.root).f_flag & os.ST_NOEXEC
 
     def start(self, call: Call) -> Outcome:
@@ -97,16 +97,22 @@ class Programs:
         return asked
 
     def _adapted(self, call: Call, asked: Launch, direct: Launch, program: Program) -> Outcome:
-        words, environment = direct.words, asked.environment
+        words, environment = (
+            direct.words,
+            interpreters.as_the_job_set_it(asked.environment, self._folder),
+        )
+        real = self._view.locate(direct.place.path) or ""
         if program.is_tool or program.is_trusted:
             environment = {**environment, **_NOT_INSTALLING}
             environment.pop(FOLDER_VARIABLE, None)
         else:
-            if any(map(interpreters.PYTHON.fullmatch, _own_names(direct))):
+            if _is_named_python(direct):
                 arguments, environment = interpreters.without_isolation(words[1:], environment)
                 words = [words[0], *arguments]
-            environment = self._prepared(environment)
-        real = self._view.locate(direct.place.path) or ""
+            environment = {**environment, **trackers.variables(self._folder.tmp)}
+            # Not a shell, where it would change what `$PYTHONPATH:src` means.
+            if _is_named_python(direct) or interpreters.is_python_program(real):
+                environment = interpreters.with_probe(environment, self._folder)
         is_in_scratch = is_within(self._view.locate(asked.place.path) or "", self._folder.root)
         if asked.place.is_plain and direct.place.is_plain and not is_in_scratch:
             if words == direct.words:
@@ -116,11 +122,6 @@ class Programs:
         elif is_within(real, self._view.layer) and not self._can_run_copies:
             self._deny_running(call.process, real)
         return _executing(real, words, environment)
-
-    def _prepared(self, environment: dict[str, str]) -> dict[str, str]:
-        """Any program may be a Python, or start one."""
-        with_trackers_off = {**environment, **trackers.variables(self._folder.tmp)}
-        return interpreters.with_probe(with_trackers_off, self._folder)
 
     def _refuse(self, call: Call, asked: Launch, name: str, arguments: list[str]) -> Outcome:
         process, inner = call.process, None
@@ -139,10 +140,11 @@ class Programs:
             withheld=policy.withheld(name, arguments),
         )
         with contextlib.suppress(OSError):
-            output = call.handle(1)
-            refusal.is_awaited = not inner and output.startswith("pipe:") and output != self._output
+            output, jobs_own = call.handle(1), os.readlink(f"/proc/{process.root}/fd/1")
+            refusal.is_awaited = not inner and output.startswith("pipe:") and output != jobs_own
         self._emit(refusal, process)
         if inner is None:
+            self.refused.add(process.pid)
             return Rewrite({0: 0}, "exit_group")  # it seems to succeed, so that the script goes on
         call.thread.next_program = Program(name)
         sourcing = "".join(f". {shlex.quote(os.path.join('.', file))}; " for file in inner.sourced)
@@ -153,6 +155,10 @@ class Programs:
 
 def _own_names(launch: Launch) -> list[str]:
     return [os.path.basename(name) for name in (launch.place.spelling, launch.place.path)]
+
+
+def _is_named_python(launch: Launch) -> bool:
+    return any(map(interpreters.PYTHON.fullmatch, _own_names(launch)))
 
 
 def _names(asked: Launch, direct: Launch) -> Iterator[tuple[str, list[str]]]:

@@ -64,9 +64,11 @@ class Reach:
         denials: Denials,
         emit: Callable[[Refusal, Process], None],
         is_offline: bool,
+        refused: set[int],
     ) -> None:
         self._layer, self._folder, self._denials, self._emit = layer, folder, denials, emit
         self._is_offline, self._keeper = is_offline, os.getpid()
+        self._refused = refused
 
     def connect(self, call: Call) -> Outcome:
         address = address_of(call)
@@ -109,6 +111,8 @@ class Reach:
     def signal(self, call: Call) -> Outcome:
         """A script may end the previous run by its saved id, and that may be the real job."""
         target, number = call.integer(0), call.integer(1)
+        if target in self._refused and not psutil.pid_exists(target):
+            return 0  # the job takes it for a server that it has started
         if not number or not target or (target != -1 and self._is_within_job(target)):
             return None
         what = f"signal {number} to a process outside the job"
@@ -117,10 +121,11 @@ class Reach:
 
     def _is_within_job(self, target: int) -> bool:
         """True also of one that is gone, for which the kernel has the right answer."""
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return any(
-                parent.pid == self._keeper for parent in psutil.Process(abs(target)).parents()
-            )
+        for pid in [target] if target > 0 else psutil.pids():
+            with contextlib.suppress(psutil.Error, OSError):
+                is_meant = target > 0 or os.getpgid(pid) == -target
+                if is_meant and self._keeper not in (p.pid for p in psutil.Process(pid).parents()):
+                    return False
         return True
 
     def mount(self, call: Call) -> Outcome:

@@ -19,7 +19,8 @@ _ALLOW, _TRACE, _FAIL = 0x7FFF0000, 0x7FF00000, 0x00050000
 _NO_NEW_PRIVILEGES, _SET_SECCOMP, _FILTER_MODE = 38, 22, 2
 _NUMBER, _ARCHITECTURE = 0, 4
 # Programs fall back to older calls where these are missing.
-_MISSING = ("io_uring_setup", "openat2", "open_by_handle_at")
+_MISSING = ("io_uring_setup", "openat2", "open_by_handle_at", "pidfd_send_signal")
+_SET_LOCK = (6, 7, 37, 38)
 # What chattr sends.
 _SET_FLAGS, _SET_ATTRIBUTES = 0x40086602, 0x401C5820
 Step = tuple[int, int, int, int]
@@ -46,6 +47,7 @@ def _rules(trapped: Iterable[str]) -> dict[str, list[Step]]:
         "mmap": _unless_bit(2, mmap.PROT_WRITE, _ALLOW)
         + _unless_bit(3, mmap.MAP_SHARED, _ALLOW)
         + trace,
+        "fcntl": [step for lock in _SET_LOCK for step in _if(_EQUAL, 1, lock, _TRACE)] + allow,
         "sendto": has_address + allow,
     }
     rules = {name: special.get(name, trace) for name in trapped}

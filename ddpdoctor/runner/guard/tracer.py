@@ -90,15 +90,19 @@ class Tracer:
                 os.kill(pid, signal.SIGKILL)
 
     def lend(self, pid: int, when_free: Callable[[], None]) -> None:
+        """It is left stopped. If it goes on before it is reclaimed, its trapped calls fail."""
         self._leaving[pid], self._lent[pid] = when_free, []
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGSTOP)
 
     def reclaim(self, pid: int) -> None:
         self._leaving.pop(pid, None)
-        for thread in self._lent.pop(pid, []):
-            with contextlib.suppress(OSError):
-                self._seize(thread)
+        lent = self._lent.pop(pid, [])
+        with contextlib.suppress(OSError):
+            # If it was let run, it may have other threads by now.
+            for number in map(int, os.listdir(f"/proc/{pid}/task") if lent else ()):
+                with contextlib.suppress(OSError):
+                    self._seize(Thread(number, lent[0].process))
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGCONT)
 

@@ -11,6 +11,12 @@ from pathlib import PurePath
 _STARTS_A_JOB = re.compile(
     r"python[\d.]*|bash|sh|torchrun|accelerate|deepspeed|uv|conda|pixi|poetry|.+\.sh"
 )
+# Those that take no value, or carry it along.
+_SRUN_WHOLE_OPTION = re.compile(
+    r"-[EHkKlOQsuvXZ]|-\w.+|--(.+=.*|label|unbuffered|exclusive|exact|over\w+|pty|verbose|quiet"
+    r"|kill-on-bad-exit|no-.+|preserve-env|contiguous|spread-job|use-min-nodes|resv-ports|)"
+)
+_CONTAINERS = ("singularity", "apptainer", "enroot", "shifter", "ch-run", "docker", "podman")
 _UV_WITH_VALUE = re.compile(
     r"-[pwfiPC]|--(with(-editable|-requirements)?|python(-platform|-preference)?|project|directory"
     r"|(no-)?extra|(no-|only-)?group|package|env-file|(default-)?index(-url|-strategy)?|color"
@@ -31,10 +37,18 @@ class Unwrapped:
 
 
 def from_srun(arguments: list[str]) -> Unwrapped | None:
-    for position, word in enumerate(arguments):
-        if not word.startswith("-") and _STARTS_A_JOB.fullmatch(os.path.basename(word)):
-            return Unwrapped(arguments[position:], "srun (its command was run here)")
-    return None
+    words = arguments
+    while words and words[0].startswith("-"):
+        option, *words = words
+        has_value = words and not _SRUN_WHOLE_OPTION.fullmatch(option)
+        words = words[1:] if has_value and not _starts_a_job(words[0]) else words
+    if words and os.path.basename(words[0]) in _CONTAINERS:  # we are taken to be inside it
+        words = next((words[n:] for n, word in enumerate(words) if _starts_a_job(word)), words)
+    return Unwrapped(words, "srun (its command was run here)") if words else None
+
+
+def _starts_a_job(word: str) -> bool:
+    return not word.startswith("-") and bool(_STARTS_A_JOB.fullmatch(os.path.basename(word)))
 
 
 def from_uv(

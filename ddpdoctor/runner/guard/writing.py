@@ -80,7 +80,7 @@ class Writes:
             return operand.redirect(place, self._layer.own(path, not flags & os.O_TRUNC))
         except TooLarge:
             if flags_at is None or not flags & os.O_RDWR:
-                return operand.redirect(place, os.devnull)
+                return operand.redirect(place, self._layer.decoy(path))
         # Libraries open data for writing by default, and then only read it.
         real = self._view.locate(path) or ""
         if real not in self._view.read_only:
@@ -97,6 +97,8 @@ class Writes:
             return None
         if call.name == "mmap":
             return Rewrite({3: call.integer(3) & ~mmap.MAP_SHARED | mmap.MAP_PRIVATE | _NO_RESERVE})
+        if call.name == "fcntl":
+            return 0  # a lock for writing, which the kernel gives only to a writer
         if call.name == "ftruncate" and call.arguments[1] >= os.path.getsize(real):
             return 0  # as before a mapping
         self._denials.add(call.process, too_large(real))
