@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +16,7 @@ from ...evidence.loaders import (
     WorkerFailed,
     WorkerStarted,
 )
-from ...protocol import heartbeat
+from ...protocol import heartbeat, view
 from ..core import attribution, events, stack_dumps
 from ..core.patching import Call, Patch, wrap
 from ..core.process import process
@@ -179,7 +178,8 @@ class Watch:
         return samples
 
     def _fetch(self, index: Any, call: Callable[[], Any]) -> Any:
-        if self._worker >= 0 and os.access(self._stop_flag, os.F_OK):
+        # Unlike os.access, this costs no trap, and it is asked for every sample.
+        if self._worker >= 0 and view.mode_of(self._stop_flag):
             self._heartbeat.beat(heartbeat.IDLE)
             raise _TrialOver
         handles = (
