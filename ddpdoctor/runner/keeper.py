@@ -80,7 +80,9 @@ class Keeper:
     def _become_job(self) -> NoReturn:
         for number in (*_ENDING_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
-        os.setsid()
+        # With a session of its own the group would be an orphan, and gVisor hangs such a group up
+        # if one member ends while another is stopped, as a scanner is on its way to its tracer.
+        os.setpgid(0, 0)
         os.chdir(self._orders["cwd"])
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)

@@ -416,6 +416,11 @@ def test_scanners_are_guarded_and_see_each_others_files(job):
     assert "cache/15" in result.report["guard"]["diverted"]
 
 
+def test_the_job_leads_a_process_group_and_no_session_as_in_a_shell(job):
+    job.write("train.py", "import os; assert os.getpgrp() == os.getpid(); os.setpgrp()")
+    job.run("check", "train.py").assert_ran_to_its_end()
+
+
 def test_the_job_dies_with_its_keeper(job):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(PATIENCE)
