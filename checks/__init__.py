@@ -6,6 +6,7 @@ Their order is their precedence: a failure that one explains is left alone by th
 from . import (
     device_handoffs,
     device_loaders,
+    device_mismatch,
     duplicates,
     global_state,
     known_errors,
@@ -62,7 +63,7 @@ _IN_ORDER = [
     rank_state.stale_worker_state,
     rank_state.rank_write_race,
     rank_state.unsynced_batchnorm,
-    known_errors.device_mismatch,
+    device_mismatch.device_mismatch,
     known_errors.device_memory,
     late.resume_failure,
     live.rank_hang,

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator
 
 from ddpdoctor.evidence.base import Failure
+from ddpdoctor.evidence.job import Crash
 from ddpdoctor.evidence.view import Evidence
 from ddpdoctor.finding import Finding, Fix, check
 from ddpdoctor.knowledge import Knowledge, Recognised
@@ -33,31 +34,31 @@ def with_cause(finding: Finding, failure: Failure) -> Finding:
     return finding
 
 
-def _crashes_of(evidence: Evidence, name: str, title: str) -> Iterator[Finding]:
-    for crash in evidence.open_crashes():
-        failure, known = crash.failure, _recognise(crash.failure)
+def crash_finding(crash: Crash, title: str) -> Finding:
+    failure = crash.failure
+    finding = Finding(
+        "error" if crash.main else "warning",
+        title,
+        failure.place,
+        Fix("Correct this error first: the job would stop here too."),
+        [("error", message_text(failure)), *stack_details(failure.frames)],
+        failure_evidence(failure),
+        simulated=failure.simulated,
+        cause=cause_of(failure),
+        explains=[crash.id],
+    )
+    return with_cause(finding, failure)
+
+
+def crashes_of(crashes: list[Crash], name: str, title: str) -> Iterator[Finding]:
+    """Those whose error is a known one of the check of this name."""
+    for crash in crashes:
+        known = _recognise(crash.failure)
         if known is not None and known.check == name and not known.error.is_hint:
-            finding = Finding(
-                "error" if crash.main else "warning",
-                title,
-                failure.place,
-                Fix(""),
-                [("error", message_text(failure)), *stack_details(failure.frames)],
-                failure_evidence(failure),
-                simulated=failure.simulated,
-                cause=cause_of(failure),
-                explains=[crash.id],
-            )
-            yield with_cause(finding, failure)
-
-
-@check("device-mismatch")
-def device_mismatch(evidence: Evidence) -> Iterator[Finding]:
-    """An operation gets tensors on two devices, or an NCCL collective gets one on the CPU."""
-    return _crashes_of(evidence, "device-mismatch", "the job mixes tensors of two devices")
+            yield crash_finding(crash, title)
 
 
 @check("device-memory")
 def device_memory(evidence: Evidence) -> Iterator[Finding]:
     """The job needs more memory than its device has."""
-    return _crashes_of(evidence, "device-memory", "the device runs out of memory")
+    return crashes_of(evidence.open_crashes(), "device-memory", "the device runs out of memory")

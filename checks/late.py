@@ -121,7 +121,7 @@ def resume_failure(evidence: Evidence) -> Iterator[Finding]:
         details.append(("seen", "after loading it, the ranks make different collectives"))
         fix = Fix("Every rank must restore the same epoch and step. Load it on all of them.")
         yield Finding("error", title, read.place, fix, details)
-    elif crash is not None:
+    elif crash is not None and crash.id not in evidence.explained:
         failure = crash.failure
         finding = Finding(
             "error",

@@ -13,8 +13,9 @@ from ddpdoctor.evidence.view import Evidence
 from ddpdoctor.finding import Finding, Fix, check
 from ddpdoctor.paths import place_text
 
-from . import container
+from . import container, real_size
 from .common import grouped, message_text
+from .known_errors import crashes_of
 
 _VARIABLE = r"(MASTER_ADDR|MASTER_PORT|RANK|LOCAL_RANK|WORLD_SIZE|LOCAL_WORLD_SIZE)"
 _MISSING = re.compile(rf"environment variable {_VARIABLE} expected|^'{_VARIABLE}'$")
@@ -24,10 +25,13 @@ _MOST_DEVICES_ON_A_NODE = 8
 @check("launch-config")
 def launch_config(evidence: Evidence) -> Iterator[Finding]:
     """The launcher and the script disagree: over --local-rank, a port that is in use, a missing
-    variable or the number of devices. Or a container contradicts its machine or the other nodes."""
+    variable or the number of devices. Or the job fails only on its real number of ranks. Or a
+    container contradicts its machine or the other nodes."""
     yield from container.findings(evidence)
     for crash in evidence.open_crashes():
         yield from _of_crash(evidence, crash)
+    if not any(_by_global_rank(evidence)):
+        yield from real_size.findings(evidence)
     for busy in evidence.of(PortInUse):
         yield Finding(
             "error",
@@ -88,7 +92,10 @@ def _bind_first(evidence: Evidence) -> Fix:
 def device_binding(evidence: Evidence) -> Iterator[Finding]:
     """Ranks share a device, take it by their global rank, or choose it only after a collective."""
     simulated = any(seen.simulated for seen in evidence.of(Accelerator))
-    for finding in (*_shared_or_late(evidence), *_by_global_rank(evidence)):
+    found = [*_shared_or_late(evidence), *_by_global_rank(evidence)]
+    explained = {name for finding in found for name in finding.explains}
+    crashes = [crash for crash in evidence.open_crashes() if crash.id not in explained]
+    for finding in (*found, *crashes_of(crashes, "device-binding", "it asks for a wrong device")):
         finding.simulated = finding.simulated or simulated
         yield finding
 
@@ -98,7 +105,8 @@ def _shared_or_late(evidence: Evidence) -> Iterator[Finding]:
     choices = [choice for choice in evidence.of(DeviceChosen) if choice.is_explicit]
     # Leave out barriers: they guess a device if none was chosen, so theirs is not certain.
     definite = [call for call in calls if "barrier" not in call.kind]
-    for (device, *_), same in grouped(definite, lambda c: (c.device, c.kind, str(c.place))).items():
+    alike = grouped(definite, lambda c: (c.device, c.device_set, c.kind, str(c.place)))
+    for (device, *_), same in alike.items():
         ranks = {call.rank for call in same}
         later = next((c for c in choices if c.rank == same[0].rank and c.time > same[0].time), None)
         if len(ranks) > 1:
@@ -131,11 +139,13 @@ def _shared_or_late(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _by_global_rank(evidence: Evidence) -> Iterator[Finding]:
-    """The side run imitates two nodes of one rank each, so both ranks should take device 0."""
-    choices = [r for r in evidence.side_run("nodes") if isinstance(r, DeviceChosen)]
+    """On a later node, a rank's number is beyond that node's devices."""
+    records = [*evidence.side_run("nodes"), *evidence.side_run("real-size")]
+    choices = [*evidence.of(DeviceChosen), *(r for r in records if isinstance(r, DeviceChosen))]
     first = {c.index for c in choices if c.rank == 0}
+    later = [c for c in choices if c.rank and (c.rank >= c.offered > 0 or c.rank > c.local_rank)]
     wrong = next(
-        (c for c in choices if c.rank and c.index == c.rank and c.index not in first), None
+        (c for c in later if c.index == c.rank >= c.offered and c.index not in first), None
     )
     if wrong is not None:
         is_sure = evidence.world_size > _MOST_DEVICES_ON_A_NODE or evidence.names_nodes
@@ -145,11 +155,8 @@ def _by_global_rank(evidence: Evidence) -> Iterator[Finding]:
             wrong.place,
             _bind_first(evidence),
             [
-                (
-                    "seen",
-                    f"as the only rank of a second node, rank 1 asked for device {wrong.index}",
-                ),
+                ("seen", f"on a later node, rank {wrong.rank} asked for device {wrong.index}"),
                 ("effect", "every node but the first fails with 'invalid device ordinal'"),
             ],
-            simulated=True,
+            explains=[c.id for c in evidence.crashes if c.failure.place == wrong.place],
         )

@@ -55,7 +55,7 @@ def _aftermath(evidence: Evidence, since: float) -> list[str]:
 @check("unused-parameters")
 def unused_parameters(evidence: Evidence) -> Iterator[Finding]:
     """A backward pass leaves out parameters whose gradients DDP waits for."""
-    latest = {(record.rank, record.model): record for record in evidence.of(Unused)}
+    latest = {(r.script_stage, r.rank, r.model): r for r in evidence.of(Unused)}
     for records in grouped((r for r in latest.values() if r.names), lambda r: r.model).values():
         names = list(dict.fromkeys(name for record in records for name in record.names))
         shown = [*names[:3], *[f"{len(names) - 3} more"] * (len(names) > 3)]

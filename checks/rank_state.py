@@ -196,7 +196,8 @@ def ranks_diverge(evidence: Evidence) -> Iterator[Finding]:
         return
     if evidence.of(Joined) or any(unused.names for unused in evidence.of(Unused)):
         return
-    for records in grouped(_shared_weights(evidence), lambda record: record.optimizer).values():
+    by_optimizer = grouped(_shared_weights(evidence), lambda r: (r.script_stage, r.optimizer))
+    for records in by_optimizer.values():
         steps = grouped(sorted(records, key=lambda r: (r.step, r.rank)), lambda r: r.step).values()
         pairs = [(s[0], other) for s in steps for other in s[1:] if s[0].names == other.names]
         # Judge by the last step: ranks that average their weights now and then differ in between.
@@ -222,15 +223,18 @@ def ranks_diverge(evidence: Evidence) -> Iterator[Finding]:
 def rank_write_race(evidence: Evidence) -> Iterator[Finding]:
     """Several ranks write one file, or one reads it while another writes, with no collective in
     between and no file lock."""
+    # With one rank on each node, the file may be on each node's own disk.
+    is_apart = evidence.names_nodes and evidence.ranks_per_node == 1
+    severity: Severity = "note" if is_apart else "warning"
     exposed = (use for use in evidence.of(FileUse) if not use.is_atomic)
-    uses = grouped(exposed, lambda use: (use.path, use.synchronised))
-    for (path, _), together in uses.items() if evidence.of(Collective) else ():
+    uses = grouped(exposed, lambda use: (use.path, use.script_stage, use.synchronised))
+    for (path, *_), together in uses.items() if evidence.of(Collective) else ():
         writers = {use.rank: use for use in together if use.is_write}
         readers = [use for use in together if not use.is_write and use.rank not in writers]
         first = next(iter(writers.values()), None)
         if first is not None and len(writers) > 1:
             yield Finding(
-                "warning",
+                severity,
                 f"{numbered('rank', writers)} write {shown(path)} at the same time",
                 first.place,
                 Fix(

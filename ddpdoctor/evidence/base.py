@@ -28,6 +28,8 @@ class Record(Value):
     rank: int = field(default=0, init=False)
     attempt: int = field(default=0, init=False)
     time: float = field(default=0.0, init=False)
+    # How many of a shell script's training programs had ended when its process began.
+    script_stage: int = field(default=0, init=False)
 
 
 @dataclass
@@ -51,6 +53,8 @@ Cause = Literal[
     "world-size",  # fewer ranks than the real job has
     "replay",  # the job's loop was fed stored batches
     "shortening",  # its loops were left early
+    "stopping",  # an earlier program of its shell script was stopped before it had trained
+    "hidden-kernels",  # it was told that a library of GPU kernels is not installed
     "machine",  # this machine's memory, or a signal from outside the job
     "probe",  # a bug or a limit of ddpdoctor's
 ]
@@ -67,6 +71,20 @@ class Attribution(Value):
 
 
 @dataclass
+class Misplaced(Value):
+    """The tensor that is not on the device of the others."""
+
+    name: str
+    look: str
+    device: str
+    # Where it was `how`: made, loaded, or delivered by a loader.
+    origin: Frame | None
+    how: str
+    # A module holds it, but as neither parameter nor buffer.
+    is_loose_attribute: bool = False
+
+
+@dataclass
 class Failure(Value):
     """An exception, signal or stall, with its stack from the outermost frame inwards."""
 
@@ -77,6 +95,7 @@ class Failure(Value):
     attribution: Attribution | None = None
     # The stand-in accelerator raised it, as the real device would have.
     simulated: bool = False
+    misplaced: Misplaced | None = None
 
     @property
     def place(self) -> Frame | None:

@@ -34,6 +34,7 @@ class CollectiveMatcher:
         self._calls: dict[str, dict[int, list[Collective]]] = defaultdict(lambda: defaultdict(list))
         self._ended: set[int] = set()
         self._open_receivers: set[int] = set()
+        self._stage = 0
         self.divergence: Divergence | None = None
         for record in records:
             self.add(record)
@@ -41,6 +42,10 @@ class CollectiveMatcher:
     def add(self, record: Record) -> None:
         if self.divergence is not None:
             return
+        if isinstance(record, (Collective, Finished)) and record.script_stage > self._stage:
+            # The next program of a shell script has new ranks under the same numbers.
+            self._stage, self._ended, self._open_receivers = record.script_stage, set(), set()
+            self._calls.clear()
         if isinstance(record, ReceivesFromAnyone):
             self._open_receivers.add(record.rank)
             for name, group in list(self._calls.items()):

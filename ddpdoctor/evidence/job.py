@@ -69,6 +69,30 @@ class Launched(Record):
     real_ranks_per_node: int
     real_world_size: int
     nodes: int = 1
+    # False where the launch line leaves the number of ranks to the machine, or is ours.
+    is_size_known: bool = True
+    # The launcher is ours, so it can start a rank as one of the real number.
+    can_take_real_size: bool = False
+
+
+@dataclass
+class PeersMadeUp(Record):
+    """This rank joined a process group of this size that answers for the other ranks."""
+
+    world_size: int
+
+
+@dataclass
+class AnswerMadeUp(ScriptRecord):
+    """From this call on, the rank may hold values that the real ranks would not have sent."""
+
+    kind: str
+    place: Frame | None
+
+
+@dataclass
+class StageReleased(ScriptRecord):
+    """A stopped program of a shell script was let exit, so that the script could go on."""
 
 
 @dataclass

@@ -12,7 +12,8 @@ Resource = Literal["descriptors", "memory"]
 WeightRole = Literal["wrapped", "loose", "buffer", "broadcast-buffer"]
 # Why a data-parallel wrapper makes a collective by itself. Empty for one that the job calls.
 Automatic = Literal["", "wrapping", "gradients", "buffers"]
-SidePurpose = Literal["resume", "nodes"]
+# "nodes" is only in saved evidence: two ranks, as if each were alone on a node.
+SidePurpose = Literal["resume", "nodes", "real-size"]
 TRANSFERS = ("send", "recv", "isend", "irecv")
 
 
@@ -171,6 +172,8 @@ class Collective(ScriptRecord):
     # The user's `if`s that led here, outermost first; and the model's layer that makes the call.
     conditions: list[Frame] = field(default_factory=list)
     layer: str = ""
+    # Ranks with different numbers here, as on two nodes, mean different devices by one name.
+    device_set: int = 0
 
     @property
     def is_transfer(self) -> bool:
@@ -259,6 +262,8 @@ class DeviceChosen(ScriptRecord):
     is_explicit: bool
     local_rank: int
     place: Frame | None
+    # How many it had to choose from.
+    offered: int = 0
 
 
 @dataclass

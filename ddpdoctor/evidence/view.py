@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from .base import Record
-from .job import Crash, Finished, JobEnded, Launched, Machine, NotExamined
+from .job import Crash, Finished, JobEnded, Launched, Machine, NotExamined, PeersMadeUp
 from .loaders import BatchLoaded, Loader, Trial, TrialEnded
 from .rehearsal import Epoch, SidePurpose, SideRun, Stepped, TrainedOn
 from .scan import BadSample, FailedInUse, ScanEnded
@@ -165,6 +165,10 @@ class Evidence:
     def side_run(self, purpose: SidePurpose) -> list[Record]:
         return next((run.records for run in self.of(SideRun) if run.purpose == purpose), [])
 
+    def side_run_crash(self, purpose: SidePurpose) -> Crash | None:
+        crashes = [r for r in self.side_run(purpose) if isinstance(r, Crash) and r.main]
+        return min(crashes, key=lambda crash: crash.time, default=None)
+
     def why_side_run_stopped(self, purpose: SidePurpose) -> str:
         """Empty unless it was cut off, or failed by our doing."""
         records = self.side_run(purpose)
@@ -213,6 +217,8 @@ class Evidence:
 
     @property
     def ranks_run(self) -> int:
+        if self.of(PeersMadeUp):
+            return len({record.rank for record in self.of(PeersMadeUp)})
         sizes = [view.facts.world_size for view in self.loaders]
         return max([1, *sizes, *(launch.ranks for launch in self.of(Launched))])
 
@@ -225,7 +231,8 @@ class Evidence:
     @property
     def world_size(self) -> int:
         """In the real job."""
-        return max([self.ranks_run, *(launch.real_world_size for launch in self.of(Launched))])
+        sizes = [launch.real_world_size for launch in self.of(Launched)]
+        return max([self.ranks_run, *sizes, *(r.world_size for r in self.of(PeersMadeUp))])
 
     @property
     def ranks_per_node(self) -> int:

@@ -16,7 +16,7 @@ from .core.integration import Feature
 from .core.process import process
 from .devices import watching
 from .guard import commands, denials, files, network, offline
-from .launch import rendezvous
+from .launch import made_up_peers, rendezvous
 from .lifecycle import children, crashes, main_script, seeding, shutdown, stopping
 from .loaders import capture, matrix, module_state, passes, watch
 from .scan import session
@@ -52,7 +52,7 @@ FEATURES = (
         [part.install for part in (files, denials, commands, network, offline)],
     ),
     Row("script", _always, [part.install for part in (main_script, children, stopping, crashes)]),
-    Row("launch", _always, [rendezvous.install]),
+    Row("launch", _always, [rendezvous.install, made_up_peers.install]),
     Row("devices", _always, [watching.install]),
     Row("loaders", _always, [part.install for part in (capture, watch, module_state, passes)]),
     Row("matrix", _only("check", "rehearse"), [_install_matrix]),

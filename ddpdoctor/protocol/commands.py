@@ -6,7 +6,7 @@ from ..evidence.job import RefusalKind
 
 _KINDS: dict[RefusalKind, str] = {
     "scheduler": "sbatch srun salloc scancel scontrol qsub qdel qalter bsub bkill bmod "
-    "condor_submit condor_rm kubectl helm docker podman ray sky crontab at",
+    "condor_submit condor_rm kubectl helm docker podman ray sky crontab at mpirun mpiexec",
     "installer": "pip pipx uv uvx conda mamba micromamba pixi poetry pdm pipenv apt apt-get dpkg "
     "yum dnf apk brew",
     "upload": "aws awscli gsutil gcloud az azcopy s3cmd s5cmd rclone ossutil hdfs hadoop scp sftp "

@@ -13,6 +13,7 @@ from ..evidence.rehearsal import SidePurpose
 
 Command = Literal["check", "scan-dataset", "rehearse"]
 FOLDER_VARIABLE = "DDPDOCTOR_RUN"
+DEVICE_LISTS = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 # Signals that training code leaves alone; Slurm scripts take SIGUSR1 and SIGUSR2.
 NUDGE_SIGNAL = signal.SIGURG
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGIO + 1) - 1
@@ -76,6 +77,17 @@ class Plan(Value):
     # For `fix`: the files to run in place of the real ones, with a character for each byte.
     patched: dict[str, str] = field(default_factory=dict)
     is_seeded: bool = False
+    # The lists of devices that ddpdoctor itself was started with, by variable.
+    shells_devices: dict[str, str] = field(default_factory=dict)
+    # The job is a shell script, which may run several programs that train.
+    has_stages: bool = False
+    # The launch line is ours, since the script needed one.
+    adds_launcher: bool = False
+    # Each rank runs in a process group that answers for the others.
+    makes_up_peers: bool = False
+    # With that, rank 0 and one more can be shown the real job's size. 0 is for the last rank.
+    at_real_size: bool = False
+    second_rank: int = 0
 
     # Learnt from earlier attempts.
     attempt: int = 0
@@ -83,12 +95,18 @@ class Plan(Value):
     examine_when_built: list[str] = field(default_factory=list)
     real_batches: bool = False
     may_ask_for_launcher: bool = False
+    # The script starts more ranks than this machine has devices.
+    needs_stand_in: bool = False
+    # The script cannot do without a library of kernels that was hidden from it.
+    shows_kernels: bool = False
+    # A later stage of a shell script needs what an earlier one makes by training.
+    runs_stages_through: bool = False
     # A scan lets the job train, shortened, to see what becomes of these datasets.
     awaited_datasets: list[str] = field(default_factory=list)
 
     @property
     def trains(self) -> bool:
-        return self.command == "rehearse" or bool(self.awaited_datasets)
+        return self.command == "rehearse" or bool(self.awaited_datasets) or self.runs_stages_through
 
 
 class RunFolder:
@@ -129,6 +147,12 @@ class RunFolder:
     def stop_flag(self, trial: str) -> str:
         return self.note(f"stop-{trial}")
 
-    @property
-    def finish_flag(self) -> str:
-        return self.note("finish")
+    def finish_flag(self, stage: int) -> str:
+        return self.note(f"finish-{stage}")
+
+    def ended_flag(self, stage: int) -> str:
+        return self.note(f"ended-{stage}")
+
+    def leave_flag(self, stage: int) -> str:
+        """The stopped processes of this stage are to exit, so that their shell script goes on."""
+        return self.note(f"leave-{stage}")

@@ -72,10 +72,13 @@ def run(
     """`afterwards` is called when the job's processes are gone and its files are still there."""
     started = time.monotonic()
     plan = copy.deepcopy(plan)
+    plan.has_stages = target.is_shell and plan.side_run != "resume"
+    plan.adds_launcher = bool(ranks) and target.can_add_launcher
     with workspace.create(plan, target) as (folder, environment):
         if inheriting is not None:
             workspace.inherit(folder, inheriting)
-        job = Job(target.command(ranks), environment, folder.root, observer.on_output)
+        command = target.command(plan.adds_launcher)
+        job = Job(command, target.start_in, environment, folder.root, observer.on_output)
         try:
             supervisor = Supervisor(job, plan, folder, observer.on_record)
             end = supervisor.run(lambda: observer.interrupted)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 from ..evidence.base import Attribution
 from ..evidence.devices import REFUSED_AFTER_FORK, Accelerator
 from ..evidence.job import Crash, Refusal
+from ..evidence.rehearsal import LoopEnded, Periodic, Reached
+from ..paths import shown
 from ..protocol.plan import Plan
 from ..protocol.stacks import is_library_file
 from ..protocol.view import is_within
@@ -56,12 +59,36 @@ def attribute_crash(attempt: Attempt, plan: Plan) -> None:
         crash.failure.attribution = Attribution(
             "no-device", "guessed", f"it needs a real accelerator ({crash.failure.short_headline})"
         )
+    elif refusal is None and _lacks_work_of_earlier_stage(crash, attempt):
+        crash.failure.attribution = Attribution(
+            "shortening",
+            "guessed",
+            f"it needs {shown(crash.missing)}, which an earlier program of the shell script may "
+            "write when it is not shortened",
+        )
     elif refusal is not None:
         crash.failure.attribution = Attribution(
             "guard",
             "guessed",
             f"the guard refused `{refusal.what}`, and then came {crash.failure.short_headline}",
         )
+
+
+def lacks_what_the_job_writes(crash: Crash, attempt: Attempt) -> bool:
+    """Whether it misses a file in a folder that the job has made, or has written files to."""
+    written, folder = attempt.end.diverted, os.path.dirname(crash.missing)
+    return bool(crash.missing) and any(
+        os.path.dirname(path) == folder or is_within(crash.missing, path) for path in written
+    )
+
+
+def _lacks_work_of_earlier_stage(crash: Crash, attempt: Attempt) -> bool:
+    earlier = [record for record in attempt.records if record.script_stage < crash.script_stage]
+    if not crash.missing or not any(isinstance(r, LoopEnded) and r.was_cut for r in earlier):
+        return False
+    tests = {r.site for r in earlier if isinstance(r, Periodic)}
+    missed = tests - {r.site for r in earlier if isinstance(r, Reached)}
+    return bool(missed) or lacks_what_the_job_writes(crash, attempt)
 
 
 def _follows_from(crash: Crash, refusal: Refusal) -> bool:

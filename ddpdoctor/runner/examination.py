@@ -8,21 +8,25 @@ from dataclasses import replace
 
 from ..errors import WrongUse
 from ..evidence.base import Attribution, Record, ScriptRecord
-from ..evidence.job import Finished, JobEnded, Launched, Machine, NotExamined
+from ..evidence.devices import Accelerator
+from ..evidence.job import Crash, Finished, JobEnded, Launched, Machine, NotExamined, StageReleased
 from ..evidence.loaders import Loader, LoaderBuilt, LoaderTaken, TrialEnded
+from ..evidence.rehearsal import Stepped
 from ..evidence.scan import BadSample, ScanEnded
 from ..evidence.view import Evidence
 from ..paths import place_text
 from ..protocol.plan import Plan, RunFolder
-from . import attempt, attribution
+from ..protocol.seat import DEFAULT_RANKS
+from . import attempt, attribution, real_size
 from .attempt import Attempt, Observer
 from .machine import guard_obstacle
 from .target import Target
 
 _MAX_ATTEMPTS = 12
-DEFAULT_RANKS = 2
 # What a confirming attempt may spend in loops that were cut short before.
 _CONFIRMING_SECONDS = 60.0
+# What the programs of a shell script may spend on training, where the command is not to train.
+_STAGES_SECONDS = 180.0
 
 
 class Examination:
@@ -40,6 +44,8 @@ class Examination:
         if self._needs_launcher(last):
             self._ranks = self._plan.nproc or DEFAULT_RANKS
             last = self._attempt(f"the script needs a launcher; starting {self._ranks} ranks")
+        last = self._with_kernels(self._with_enough_devices(last))
+        last = self._through_the_stages(self._at_real_size(last))
         last = self._without_stand_in(self._confirm(self._complete(last)))
         self._reject_wrong_use(last)
         self._follow_up(last, machine)
@@ -84,7 +90,13 @@ class Examination:
 
     def _take_in(self, result: Attempt, plan: Plan) -> None:
         attribution.attribute_crash(result, plan)
+        if plan.makes_up_peers and not plan.side_run and self._plan.makes_up_peers:
+            real_size.attribute_without_control(result)
         self._written.update(result.end.written)
+
+    def _deadline(self, seconds: float) -> float:
+        deadline = time.monotonic() + seconds
+        return min(deadline, self._plan.deadline or deadline)
 
     def _can_retry(self, last: Attempt) -> bool:
         return (
@@ -98,6 +110,97 @@ class Examination:
         return (
             wanted and not self._ranks and self._target.can_add_launcher and self._can_retry(last)
         )
+
+    def _with_enough_devices(self, last: Attempt) -> Attempt:
+        """Our launcher sees to that itself. A script that starts its own ranks does not."""
+        seen = last.of(Accelerator)
+        are_real = bool(seen) and not any(each.simulated for each in seen)
+        is_short = are_real and any(launch.ranks > seen[0].count for launch in last.of(Launched))
+        if not (is_short and last.crash and self._can_retry(last)):
+            return last
+        self._plan.needs_stand_in = True
+        return self._attempt("it starts more ranks than there are devices; using the stand-in")
+
+    def _with_kernels(self, last: Attempt) -> Attempt:
+        if not (last.crash and last.crash.may_come_from("hidden-kernels")):
+            return last
+        if not self._can_retry(last):
+            why = "it needs a library of GPU kernels, which the stand-in hides"
+            last.crash.failure.attribution = Attribution("stand-in", "guessed", why)
+            return last
+        why = "it may need a library of GPU kernels; no longer hiding them"
+        again = self._attempt(why, shows_kernels=True)
+        if real_size.is_same(last.crash, again.crash) or len(again.of(Stepped)) < len(
+            last.of(Stepped)
+        ):
+            return last
+        self._plan.shows_kernels = True
+        return again
+
+    def _at_real_size(self, last: Attempt) -> Attempt:
+        """Carry on with made-up peers, if the job fails only because it has too few real ones."""
+        # In a batch script, no other node would start the ranks that a lone process waits for.
+        is_alone = self._target.batch is not None and not last.of(Launched)
+        is_waiting = real_size.awaits_other_nodes(last) and not is_alone
+        if not (is_waiting or real_size.may_come_from_shrinking(last)) or not self._can_retry(last):
+            return last
+        crash = last.crash
+        failed = {other.rank for other in last.of(Crash) if real_size.is_same(crash, other)}
+        second_rank = min(failed, default=0)  # the fault may be that rank's alone
+        again = self._attempt(
+            "trying it with as many ranks as the real job has",
+            makes_up_peers=True,
+            at_real_size=True,
+            second_rank=second_rank,
+        )
+        if crash is not None and not self._is_cured(crash, last, again):
+            return last
+        self._plan.makes_up_peers = self._plan.at_real_size = True
+        self._plan.second_rank = second_rank
+        real_size.attribute_without_control(again)
+        return again
+
+    def _is_cured(self, crash: Crash, small: Attempt, large: Attempt) -> bool:
+        """Or whether the real job fails in another way, which is then the one to report."""
+        other = large.crash
+        if other is not None and real_size.is_same(crash, other):
+            return other.failure.message != crash.failure.message and not small.of(Stepped)
+        if other and not (other.failure.attribution or real_size.made_up_answer(large)):
+            return True
+        got_further = len(large.of(Stepped)) > len(small.of(Stepped)) or bool(
+            not small.of(Stepped) and len(large.of(LoaderBuilt)) > len(small.of(LoaderBuilt))
+        )
+        if not got_further and (other or large.end.how not in ("done", "exited")):
+            if large.is_cut_off and not real_size.may_need_real_peers(small, self._plan.trains):
+                why = "it failed on two ranks, and the run at its real size did not finish"
+                crash.failure.attribution = Attribution("world-size", "guessed", why)
+            return False
+        if not real_size.may_need_real_peers(small, self._plan.trains):
+            return True
+        control = self._attempt("trying two ranks with made-up peers", makes_up_peers=True)
+        return real_size.is_same(crash, control.crash)
+
+    def _through_the_stages(self, last: Attempt) -> Attempt:
+        """What fails after a stopped program may only lack what that would have written."""
+        since = next((record.time for record in last.of(StageReleased)), None)
+        later = [record for record in last.records if since and record.time > since]
+        failures = [r.failure for r in later if isinstance(r, (Crash, TrialEnded, BadSample))]
+        doubtful = [failure for failure in failures if failure and not failure.attribution]
+        is_empty = any(isinstance(record, Loader) and record.length == 0 for record in later)
+        if not (doubtful or is_empty):
+            return last
+        if not self._plan.trains and self._can_retry(last):
+            deadline = self._deadline(last.seconds + _STAGES_SECONDS)
+            why = "a later command fails; letting the programs before it train"
+            again = self._attempt(why, runs_stages_through=True, deadline=deadline)
+            if again.end.how in ("done", "exited"):
+                self._plan.runs_stages_through = True
+                return again
+        why = "it fails after an earlier program was stopped, and may need what that writes"
+        for failure in doubtful:
+            failure.attribution = Attribution("stopping", "guessed", why)
+        last.records.insert(-1, NotExamined("the rest of the shell script", why, blocking=True))
+        return last
 
     def _keep(self, earlier: Attempt) -> None:
         """The next attempt skips what this one settled."""
@@ -148,8 +251,7 @@ class Examination:
             self._keep(last)
             for result in doubtful:
                 del self._plan.settled[result.trial.id]
-            deadline = time.monotonic() + last.seconds + _CONFIRMING_SECONDS
-            deadline = min(deadline, self._plan.deadline or deadline)
+            deadline = self._deadline(last.seconds + _CONFIRMING_SECONDS)
             again = self._attempt(
                 "confirming with the real loaders", real_batches=True, deadline=deadline
             )

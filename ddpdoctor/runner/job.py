@@ -26,6 +26,7 @@ class Job:
     def __init__(
         self,
         command: list[str],
+        start_in: str,
         environment: dict[str, str],
         folder: str,
         on_output: Callable[[bytes], None],
@@ -46,7 +47,7 @@ class Job:
         assert self._keeper.stdin is not None
         orders = {
             "command": command,
-            "cwd": os.getcwd(),
+            "cwd": os.path.abspath(start_in),
             "environment": environment,
             "folder": folder,
         }

@@ -26,7 +26,8 @@ class RankWatch:
     def note(self, record: Record) -> None:
         self._matcher.add(record)
         if isinstance(record, Rendezvous) and record.joined and self._plan.command == "rehearse":
-            self._running[record.pid] = record.rank
+            if not self._plan.makes_up_peers:
+                self._running[record.pid] = record.rank
         elif isinstance(record, Finished):
             self._running.pop(record.pid, None)
 

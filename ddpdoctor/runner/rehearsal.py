@@ -1,19 +1,18 @@
-"""A rehearsal's further runs: with more turns, on its own checkpoint, and as if on two nodes."""
+"""A rehearsal's further runs: with more turns, on its own checkpoint, and at its real size."""
 
 from __future__ import annotations
 
-import math
-import time
 from dataclasses import replace
 
-from ..evidence.base import Attribution, Record
+from ..evidence.base import Attribution
 from ..evidence.collective_matcher import CollectiveMatcher
-from ..evidence.job import Launched, Rendezvous
-from ..evidence.rehearsal import DeviceChosen, FileUse, SidePurpose, SideRun, WantsLauncher
+from ..evidence.job import Machine, PeersMadeUp, Rendezvous, StageReleased
+from ..evidence.rehearsal import FileUse, SideRun, WantsLauncher
 from ..protocol.plan import Plan, RunFolder
-from . import attempt
+from ..protocol.seat import DEFAULT_RANKS
+from . import attempt, attribution, real_size
 from .attempt import Attempt, Observer
-from .examination import DEFAULT_RANKS, Examination
+from .examination import Examination
 from .target import Target
 
 # If a crash may come from shortening, the job is run again with these steps and epochs.
@@ -40,20 +39,43 @@ class Rehearsal(Examination):
         return self._attempt("its ranks did not join each other; running it alone")
 
     def _confirm(self, last: Attempt) -> Attempt:
-        last = self._with_more_turns(super()._confirm(last))
-        launches = last.of(Launched)
-        has_more_nodes = any(each.real_world_size > each.real_ranks_per_node for each in launches)
-        is_ours_to_launch = self._ranks or self._target.has_launcher or self._target.is_shell
-        if has_more_nodes and is_ours_to_launch and last.of(DeviceChosen) and not last.is_cut_off:
-            last.records.append(self._side_run("nodes", "trying it as if on two nodes"))
-        return last
+        return self._with_more_turns(super()._confirm(last))
+
+    def _follow_up(self, last: Attempt, machine: Machine) -> None:
+        has_last_rank = self._plan.at_real_size and not self._plan.second_rank
+        # A job that is too large for this machine may still fail before it needs the memory.
+        has_time = not self._observer.interrupted and last.end.how != "timeout"
+        is_at_fault = last.crash is not None and last.crash.failure.attribution is None
+        if real_size.is_shrunk(last) and has_time and not (has_last_rank or is_at_fault):
+            last.records.append(SideRun("real-size", self._as_of_real_size(last).records))
+
+    def _as_of_real_size(self, last: Attempt) -> Attempt:
+        plan = replace(self._plan, side_run="real-size", makes_up_peers=True, second_rank=0)
+        plan.deadline = self._deadline(2 * last.seconds + _RETRY_SECONDS)
+        self._observer.on_retry("trying its first and last rank at the real job's size")
+        result = self._side_attempt(replace(plan, at_real_size=True), self._target)
+        crash = result.crash
+        if crash is None or crash.failure.attribution:
+            return result
+        is_after_stop = any(release.time < crash.time for release in result.of(StageReleased))
+        if is_after_stop or "shortening" in crash.suspects:
+            why = f"after two steps it was stopped, and then came {crash.failure.short_headline}"
+            crash.failure.attribution = Attribution("stopping", "guessed", why)
+        elif self._plan.at_real_size or attribution.lacks_what_the_job_writes(crash, result):
+            real_size.attribute_without_control(result)
+        elif result.of(PeersMadeUp):
+            self._observer.on_retry("trying two ranks with made-up peers")
+            plan.deadline = self._deadline(2 * result.seconds + _RETRY_SECONDS)
+            control = self._side_attempt(plan, self._target)
+            if real_size.is_same(crash, control.crash):
+                real_size.blame_made_up_peers(crash, "rerun")
+        return result
 
     def _with_more_turns(self, last: Attempt) -> Attempt:
         for steps, epochs in _MORE_TURNS:
             crash = last.crash
             if crash is None or not crash.may_come_from("shortening"):
                 break
-            deadline = time.monotonic() + last.seconds + _RETRY_SECONDS
             self._keep(last)
             again = self._attempt(
                 "it may have failed because its loops were shortened; giving them more turns",
@@ -61,7 +83,7 @@ class Rehearsal(Examination):
                 epochs=max(epochs, self._plan.epochs),
                 max_batch=None,
                 patient=True,
-                deadline=min(deadline, self._plan.deadline or deadline),
+                deadline=self._deadline(last.seconds + _RETRY_SECONDS),
             )
             why = (
                 f"it raised {crash.failure.short_headline} after ddpdoctor had shortened its "
@@ -83,24 +105,21 @@ class Rehearsal(Examination):
     def _afterwards(self, result: Attempt, folder: RunFolder) -> None:
         is_whole = result.end.how in ("exited", "done") and not result.crash
         saved = any(use.is_write and use.is_checkpoint for use in result.of(FileUse))
-        if is_whole and saved and CollectiveMatcher(result.records).divergence is None:
-            why = "running it again on the checkpoint that it wrote"
-            result.records.append(self._side_run("resume", why, folder, result.seconds))
+        has_agreed = CollectiveMatcher(result.records).divergence is None
+        if not (is_whole and saved and has_agreed) or result.of(PeersMadeUp):
+            return
+        self._observer.on_retry("running it again on the checkpoint that it wrote")
+        plan, target = replace(self._plan, side_run="resume"), self._target
+        plan.idle_timeout = min(plan.idle_timeout, result.seconds + plan.busy_timeout)
+        target = replace(target, arguments=[*target.arguments, *self._resume_arguments])
+        resumed = self._side_attempt(plan, target, folder)
+        if self._resume_arguments:
+            self._reject_wrong_use(resumed)
+        result.records.append(SideRun("resume", resumed.records))
 
-    def _side_run(
-        self,
-        purpose: SidePurpose,
-        why: str,
-        inheriting: RunFolder | None = None,
-        first_took: float = math.inf,
-    ) -> Record:
-        self._observer.on_retry(why)
-        plan, target = replace(self._plan, side_run=purpose), self._target
-        plan.idle_timeout = min(plan.idle_timeout, first_took + plan.busy_timeout)
-        if purpose == "resume":
-            target = replace(target, arguments=[*target.arguments, *self._resume_arguments])
+    def _side_attempt(
+        self, plan: Plan, target: Target, inheriting: RunFolder | None = None
+    ) -> Attempt:
         result = attempt.run(target, plan, self._ranks, self._observer, inheriting)
         self._take_in(result, plan)
-        if purpose == "resume" and self._resume_arguments:
-            self._reject_wrong_use(result)
-        return SideRun(purpose, result.records)
+        return result

@@ -25,6 +25,7 @@ from ..evidence.job import (
     Participant,
     Rendezvous,
     ScriptStarted,
+    StageReleased,
     Starting,
     Usage,
 )
@@ -40,6 +41,7 @@ from .activity import Activity, UsageMeter
 from .clock import JobClock
 from .job import Job
 from .ranks import RankWatch
+from .stages import MOST_STAGES, Stages, is_alive
 from .watchdog import Watchdog
 
 _POLL = 0.05
@@ -69,15 +71,19 @@ class Supervisor:
         self._ranks = RankWatch(plan, folder)
         self._watchdogs: dict[int, Watchdog] = {}
         self._known_hangs: list[Frame] = []
-        self._participants: set[int] = set()
-        self._finished: dict[int, str] = {}
         self._scanning: set[int] = set()
-        self._joining: dict[int, Rendezvous] = {}
-        self._world_size = 1
-        self._has_crashed = self._has_loader = self._lost_a_trial = self._wants_launcher = False
+        self._stages = Stages(job, folder)
+        self._begin_stage()
+        self._has_crashed = self._lost_a_trial = self._wants_launcher = False
         self._heard_at = self._nudged_at = self._told_at = self._clock.now()
         self._memory_at = time.monotonic()
         self._left_at: Frame | None = None
+
+    def _begin_stage(self) -> None:
+        self._participants: set[int] = set()
+        self._finished: dict[int, str] = {}
+        self._joining: dict[int, Rendezvous] = {}
+        self._world_size, self._has_loader = 1, False
         self._asked_at: float | None = None
 
     def run(self, is_interrupted: Callable[[], bool]) -> JobEnded:
@@ -110,6 +116,7 @@ class Supervisor:
     def _emit(self, record: Record, pid: int = 0, rank: int = 0, when: float = 0.0) -> None:
         record.pid, record.rank = pid, rank
         record.attempt, record.time = self._plan.attempt, when or time.monotonic()
+        record.script_stage = self._stages.current
         with contextlib.suppress(OSError):  # the job may have filled the disk
             self._writer.write(record)
 
@@ -128,6 +135,8 @@ class Supervisor:
     def _note(self, record: Record) -> None:
         pid = record.pid
         self._ranks.note(record)
+        if self._stages.note(record):
+            self._begin_stage()
         match record:
             case WantsLauncher():
                 self._wants_launcher = True
@@ -182,7 +191,10 @@ class Supervisor:
         """How the attempt ends, or nothing while it goes on."""
         now = time.monotonic()
         self._activity.sample(self._processes())
-        if self._job.status is not None:
+        may_go_on = self._plan.has_stages and self._job.status == 0
+        if self._job.status is not None and not (
+            may_go_on and self._stages.goes_on_in_background(self._clock.now())
+        ):
             return "exited"
         if self._job.has_lost_keeper:
             return self._give_up("stalled", "the process of ddpdoctor's that guards the job died")
@@ -199,9 +211,24 @@ class Supervisor:
                 return self._give_up("memory", "this machine was about to run out of memory")
         if self._lost_a_trial or self._has_stuck_trial():
             return "stalled"
-        if self._watchdogs or any(map(_is_alive, self._scanning)):
+        if self._watchdogs or any(map(is_alive, self._scanning)):
             return None
-        return self._verdict_on_script(self._clock.now())
+        how = self._verdict_on_script(self._clock.now())
+        has_next = self._plan.has_stages and not self._has_crashed and self._job.status is None
+        return self._release_stage() if how == "done" and has_next else how
+
+    def _release_stage(self) -> Ending | None:
+        stopped = [pid for pid, reason in self._finished.items() if reason != "end"]
+        why = "one of its processes could not be stopped"
+        if self._stages.current + 1 >= MOST_STAGES:
+            why = f"ddpdoctor examines at most {MOST_STAGES} programs of a shell script"
+        elif not any(map(is_alive, self._participants - self._finished.keys())):
+            self._emit(StageReleased())
+            if self._stages.release(stopped):
+                self._begin_stage()
+                return None
+        self._emit(NotExamined("the rest of the shell script", why, blocking=True))
+        return "done"
 
     def _verdict_on_script(self, now: float) -> Ending | None:
         waiting = [pid for pid in self._participants if pid not in self._finished]
@@ -220,7 +247,7 @@ class Supervisor:
         elif is_parked or self._job.pid in self._finished:
             only_launchers = all_arrived and all(map(self._is_launcher, waiting))
             if self._has_crashed or idle > _IDLE_BEFORE_ASKING or (is_parked and only_launchers):
-                Path(self._folder.finish_flag).touch()
+                Path(self._folder.finish_flag(self._stages.current)).touch()
                 self._asked_at, self._nudged_at = now, -math.inf
         elif self._joining and idle > _MISSING_PEERS_SECONDS:
             size = max(record.world_size for record in self._joining.values())
@@ -262,7 +289,7 @@ class Supervisor:
     def _place(self) -> Frame | None:
         # Any other process may have become a program that the signal would kill.
         started = [r.pid for r in self.records if isinstance(r, (ScriptStarted, Participant))]
-        for pid in filter(_is_alive, dict.fromkeys(reversed(started))):
+        for pid in filter(is_alive, dict.fromkeys(reversed(started))):
             frames = ask_for_stack(pid, self._folder.stack(pid), self._plan.user_package)
             if (place := innermost_user_frame(frames)) is not None:
                 return place
@@ -306,10 +333,3 @@ class Supervisor:
             if any(isinstance(r, Loader) and r.pid == pid for r in self.records):
                 crash.suspects = ["replay"]
             self._emit(crash, pid, when=news.time)
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
-    except psutil.Error:
-        return False

@@ -7,11 +7,14 @@ import difflib
 import os
 import re
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
 from ..errors import WrongUse
+from ..protocol import slurm
+from . import batch
+from .guard.wrappers import TASK_LAUNCHERS
 
 _PYTHON = re.compile(r"python[\d.]*")
 _OBJECT = re.compile(r"(.+):([^\W\d][\w.]*)")
@@ -24,7 +27,10 @@ _LAUNCHERS = (
 # The probe takes a launcher's place before its module is looked for, so it need not be installed.
 _PROGRAMS = ("torchrun", "accelerate", "deepspeed", "fleetrun")
 _WRAPPERS = ("uv", "conda", "mamba", "micromamba", "pixi", "poetry", "pdm", "pipenv")
-_UNSUPPORTED = ("sbatch", "mpirun", "mpiexec", "horovodrun")
+# They change how a command is scheduled or logged, and not what it does.
+_PREFIXES = ("env", "nohup", "time", "exec")
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
+_PREFIX_OPTIONS_WITH_VALUE = ("-u", "--unset", "-C", "--chdir", "-f", "--format", "-o", "--output")
 
 
 @dataclass(frozen=True)
@@ -39,18 +45,53 @@ class Target:
     package: str = ""
     folder: Path = Path()
     variables: tuple[tuple[str, str], ...] = ()
+    unset: tuple[str, ...] = ()
+    start_in: str = "."
+    # Slurm's options, for a job that runs under it.
+    batch: slurm.Options | None = None
 
     @property
     def can_add_launcher(self) -> bool:
         return not (self.is_shell or self.has_launcher or self.is_object)
 
-    def command(self, ranks: int | None) -> list[str]:
+    def command(self, adds_launcher: bool) -> list[str]:
         if self.is_shell:
             return self.arguments
-        launcher = (
-            [*_TORCHRUN, f"--nproc-per-node={ranks}"] if ranks and self.can_add_launcher else []
-        )
+        launcher = [*_TORCHRUN, "--nproc-per-node=unknown"] if adds_launcher else []
         return [self.python, *launcher, *self.arguments]
+
+
+@dataclass
+class _Setting:
+    """What stands before the command, as in `nohup env -u DEBUG SEED=1 python train.py`."""
+
+    variables: dict[str, str]
+    unset: list[str]
+    start_in: str = "."
+
+
+def _without_prefixes(words: list[str]) -> tuple[_Setting, list[str]]:
+    setting, prefix = _Setting({}, []), ""
+    while words:
+        word, is_file = words[0], Path(words[0]).is_file()
+        if (found := _ASSIGNMENT.fullmatch(word)) and not is_file:
+            setting.variables[found[1]] = found[2]
+        elif Path(word).name in _PREFIXES and (os.path.isabs(word) or not is_file):
+            prefix = Path(word).name
+        elif prefix and word.startswith("-"):
+            option, has_value, value = word.partition("=")
+            if option in _PREFIX_OPTIONS_WITH_VALUE and not has_value:
+                value, words = "".join(words[1:2]), words[1:]
+            if option in ("-u", "--unset"):
+                setting.unset.append(value)
+            elif option in ("-C", "--chdir"):
+                setting.start_in = value
+            elif prefix == "env" and option != "--":
+                raise WrongUse(f"ddpdoctor cannot follow `env {word}`", "Put the line in a script")
+        else:
+            break
+        words = words[1:]
+    return setting, words
 
 
 def parse(
@@ -63,10 +104,7 @@ def parse(
 ) -> Target:
     if module is not None:
         words = ["python", "-m", module, *words]
-    variables = []
-    while words and (found := re.fullmatch(r"([A-Z_][A-Z\d_]*)=(.*)", words[0])):
-        variables.append((found[1], found[2]))
-        words = words[1:]
+    setting, words = _without_prefixes(words)
     if not words:
         raise WrongUse("no target was given", "Name the script, as in: ddpdoctor check train.py")
     first, *rest = words
@@ -81,8 +119,13 @@ def parse(
         return _object(python, first, named[1], [collate or "", str(batch_size or ""), *rest])
     if collate or batch_size:
         raise WrongUse("--collate and --batch-size go with a target of the form file.py:name")
-    target = _command(python, first, rest)
-    return Target(**{**vars(target), "variables": tuple(variables)})
+    if setting.start_in == ".":
+        target = _command(python, first, rest)
+    else:
+        target = replace(_shell(python, words, _script_in(words)), start_in=setting.start_in)
+    if not os.path.isdir(target.start_in):
+        raise WrongUse(f"no such folder: {target.start_in}")
+    return replace(target, variables=tuple(setting.variables.items()), unset=tuple(setting.unset))
 
 
 def _object(python: str, target: str, location: str, rest: list[str]) -> Target:
@@ -103,16 +146,22 @@ def _command(python: str, first: str, rest: list[str]) -> Target:
         return _launched(python, ["-m", program, *rest])
     if _PYTHON.fullmatch(program):
         return _python_line(find_python(first) if "/" in first else python, rest)
-    if program in _UNSUPPORTED and not Path(first).is_file():
+    is_program = not Path(first).is_file() or os.path.isabs(first)
+    if program == "horovodrun" and is_program:
         hint = "Name the script itself, with --nproc 2 for several ranks"
         raise WrongUse(f"ddpdoctor cannot take the place of {program}", hint)
-    if program in ("bash", "sh", "zsh") and not Path(first).is_file():
+    if program == "sbatch" and is_program:
+        options, words = slurm.split(rest)
+        if not words:
+            raise WrongUse("after `sbatch`, expected a script")
+        _require_file(words[0])
+        return _shell(python, ["bash", *words], words[0], options)
+    if program in ("bash", "sh", "zsh") and is_program:
         return _shell(python, [first, *rest], " ".join([first, *rest[:1]]))
-    if (program == "srun" and not Path(first).is_file()) or (
-        program in _WRAPPERS and "run" in rest
-    ):
-        words = [program if program == "srun" else first, *rest]
-        return _shell(python, words, _script_in(rest))
+    if program in TASK_LAUNCHERS and is_program:
+        return _shell(python, [program, *rest], _script_in(rest))
+    if program in _WRAPPERS and "run" in rest:
+        return _shell(python, [first, *rest], _script_in(rest))
     _require_file(first)
     if _is_shell_script(first):
         return _shell(python, ["bash", first, *rest], first)
@@ -137,15 +186,28 @@ def _launched(python: str, words: list[str]) -> Target:
     return Target(python, words, _script_in(words), has_launcher=True, package=package)
 
 
-def _shell(python: str, words: list[str], label: str) -> Target:
-    lines = [words]
-    if len(words) > 1 and words[0] != "srun" and os.path.isfile(words[1]):
+def _shell(
+    python: str, words: list[str], label: str, submitted: slurm.Options | None = None
+) -> Target:
+    lines, options = [words], None
+    if len(words) > 1 and words[0] not in TASK_LAUNCHERS and os.path.isfile(words[1]):
         with contextlib.suppress(OSError):
-            text = Path(words[1]).read_text(errors="replace").replace("\\\n", " ")
-            lines = [line.partition("#")[0].split() for line in text.splitlines()]
+            text = Path(words[1]).read_text("utf-8-sig", "replace")
+            options = batch.directives(words[1], text)
+            joined = text.replace("\\\n", " ")
+            lines = [line.partition("#")[0].split() for line in joined.splitlines()]
+    if submitted is not None:
+        options = {**(options or {}), **submitted}
+    elif options is None and any("srun" in line for line in lines):
+        options = batch.of_allocation(os.environ)
     # The job comes last, after whatever prepares it.
     module = next(filter(None, map(_module_in, reversed(lines))), "")
-    return Target(python, words, label, is_shell=True, package=module.partition(".")[0])
+    target = Target(python, words, label, is_shell=True, package=module.partition(".")[0])
+    if options is None:
+        return target
+    if "chdir" in options:
+        target = replace(target, arguments=[words[0], os.path.abspath(words[1]), *words[2:]])
+    return replace(target, batch=options, start_in=options.get("chdir", "."))
 
 
 def _module_in(words: list[str]) -> str:

@@ -13,9 +13,10 @@ from pathlib import Path
 from ..errors import WrongUse
 from ..evidence.base import encode
 from ..protocol.journal import Journal, entry
-from ..protocol.plan import Plan, RunFolder
-from . import caches, keeper
+from ..protocol.plan import DEVICE_LISTS, Plan, RunFolder
+from . import batch, caches, keeper
 from .guard.denials import RESERVE_BYTES
+from .guard.wrappers import TASK_LAUNCHERS
 from .target import Target
 
 _PACKAGE = Path(__file__).parents[1]
@@ -24,7 +25,7 @@ _SITECUSTOMIZE = _PACKAGE / "probe" / "sitecustomize.py"
 _LONGEST_TEMP_PATH = 45
 _AMPLE_BYTES = 256 << 20
 _CLEARED = (
-    *("SLURM_", "OMPI_", "PMI_", "PMIX_", "MV2_", "TORCHELASTIC_", "PET_"),
+    *("SLURM_", "OMPI_", "PMI_", "PMIX_", "MV2_", "TORCHELASTIC_"),
     *("PADDLE_TRAINER", "PADDLE_MASTER", "PADDLE_CURRENT_ENDPOINT"),
     *("GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE", "NODE_RANK"),
     *("LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE", "PYTHONINSPECT"),
@@ -34,7 +35,7 @@ _KEPT = ("SLURM_TMPDIR", "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")
 
 @contextlib.contextmanager
 def create(plan: Plan, target: Target) -> Iterator[tuple[RunFolder, dict[str, str]]]:
-    """Also sets `plan.caches`."""
+    """Also sets `plan.caches` and `plan.shells_devices`."""
     folder = RunFolder(os.path.realpath(_new_folder()))
     try:
         yield folder, _fill(folder, plan, target)
@@ -56,7 +57,7 @@ def _fill(folder: RunFolder, plan: Plan, target: Target) -> dict[str, str]:
     environment = _environment(folder, plan, target)
     plan.caches = caches.prefixes(environment, [Path(), target.folder])
     _lay_patches(folder, plan)
-    _write_shims(folder, plan.python)
+    _write_shims(folder, plan.python, target)
     with open(folder.reserve, "wb") as reserve:
         os.posix_fallocate(reserve.fileno(), 0, RESERVE_BYTES)
     source = _SITECUSTOMIZE.read_text().replace("PACKAGE = ''", f"PACKAGE = {str(_PACKAGE)!a}")
@@ -101,7 +102,16 @@ def _environment(folder: RunFolder, plan: Plan, target: Target) -> dict[str, str
         for name, value in os.environ.items()
         if name in _KEPT or not (name == "RANK" or name.startswith(_CLEARED))
     }
+    plan.shells_devices = {n: environment[n] for n in DEVICE_LISTS.values() if n in environment}
+    if target.is_shell:
+        environment.update(batch.missing_commands())
+    if target.batch is not None:
+        environment = {"SLURM_TMPDIR": folder.tmp, **environment, **batch.variables(target.batch)}
     environment.update(target.variables)
+    for name in target.unset:
+        environment.pop(name, None)
+    if plan.adds_launcher:  # the user's settings for torchrun are not for a line of ours
+        environment = {n: value for n, value in environment.items() if not n.startswith("PET_")}
     if "MASTER_ADDR" in environment:
         environment["MASTER_ADDR"] = "127.0.0.1"
     path = [folder.shims, os.path.dirname(plan.python), environment.get("PATH", os.defpath)]
@@ -109,14 +119,20 @@ def _environment(folder: RunFolder, plan: Plan, target: Target) -> dict[str, str
     return environment
 
 
-def _write_shims(folder: RunFolder, python: str) -> None:
+def _write_shims(folder: RunFolder, python: str, target: Target) -> None:
     """Programs that a launch script takes for granted, and this machine may not have."""
     interpreter = shlex.quote(python)
     bodies = {
         "torchrun": f'exec {interpreter} -m torch.distributed.run "$@"',
-        "srun": "",  # the guard runs its command
+        **dict.fromkeys(TASK_LAUNCHERS, ""),  # the guard runs their commands
         **dict.fromkeys(("python", "python3"), f'exec {interpreter} "$@"'),
     }
+    if target.is_shell:
+        for name in ("accelerate", "deepspeed"):
+            if not shutil.which(name) and not shutil.which(name, path=os.path.dirname(python)):
+                bodies[name] = f'exec {interpreter} -m {name} "$@"'
+    if target.batch is not None:
+        bodies["scontrol"] = batch.SCONTROL
     for name, body in bodies.items():
         shim = Path(folder.shims, name)
         shim.write_bytes(os.fsencode(f"#!/bin/sh\n{body}\n"))

@@ -18,7 +18,7 @@ from ..evidence.units import counted
 from ..evidence.view import Evidence, LoaderView
 from ..finding import Cell, CellOutcome, LoaderSummary
 from ..paths import place_text, shown
-from . import environment, rehearsal, waiting
+from . import environment, real_size, rehearsal, waiting
 
 _WORST_FIRST = ("crash", "hang", "error", "wrong-data", "ok", "skipped")
 
@@ -120,6 +120,7 @@ def run_summary(evidence: Evidence) -> list[tuple[str, str]]:
         of_all = f" of {real}" if real > evidence.ranks_run else ""
         verb = "ranks rehearsed" if evidence.command == "rehearse" else "were run"
         lines.append(("ranks", f"{evidence.ranks_run}{of_all} {verb}"))
+    lines += real_size.lines(evidence)
     lines += rehearsal.lines(evidence) if evidence.command == "rehearse" else ()
     for seen in evidence.of(Accelerator)[-1:]:
         name = seen.kind.upper()

@@ -16,7 +16,7 @@ from ..evidence.scan import BadSample, IdleDataset, ScanEnded
 from ..evidence.units import counted
 from ..evidence.view import Evidence, LoaderView
 from ..paths import place_text
-from . import rehearsal, resuming, waiting
+from . import real_size, rehearsal, resuming, waiting
 from .coverage import cell_name, patch_trouble, scan_extent
 
 Goal = Callable[[Evidence], Iterable[NotExamined]]
@@ -196,7 +196,7 @@ def _of_scan(evidence: Evidence, view: LoaderView) -> Iterator[NotExamined]:
         what = f"{counted(unlisted, 'more bad sample')} of {view.name}"
         yield NotExamined(what, "there are too many to list; fix those shown and scan again")
     if sum(not s.same_as for s in ended) > 1 and evidence.world_size > evidence.ranks_run:
-        what = f"the samples of {view.name} on ranks {evidence.ranks_run} and up"
+        what = f"the samples of {view.name} on the ranks that did not run"
         yield NotExamined(what, "each rank has its own; --nproc runs more ranks", blocking=True)
     ours: dict[str, set[str]] = {}
     for bad in evidence.bad_samples(view):
@@ -215,7 +215,8 @@ GOALS: dict[str, tuple[Goal, ...]] = {
         *_OF_ANY_JOB,
         rehearsal.late_branches,
         resuming.gaps,
-        rehearsal.other_nodes,
+        real_size.gaps,
+        real_size.uncompared,
         rehearsal.equal_shares,
         _every_loader,
     ),

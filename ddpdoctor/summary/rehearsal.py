@@ -75,11 +75,6 @@ def late_branches(evidence: Evidence) -> Iterator[NotExamined]:
         yield NotExamined(what, "the shortened loops never met the condition")
 
 
-def other_nodes(evidence: Evidence) -> Iterator[NotExamined]:
-    if why := evidence.why_side_run_stopped("nodes"):
-        yield NotExamined("the job on several nodes", why, blocking=True)
-
-
 def equal_shares(evidence: Evidence) -> Iterator[NotExamined]:
     """Each rank's number of batches is known."""
     for view in evidence.loaders:

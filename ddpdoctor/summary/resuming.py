@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..evidence.job import Crash, NotExamined
+from ..evidence.job import Crash, NotExamined, PeersMadeUp
 from ..evidence.rehearsal import FileUse, LoopEnded
 from ..evidence.view import Evidence
 
@@ -22,11 +22,6 @@ def resumed_from(evidence: Evidence) -> FileUse | None:
     return None
 
 
-def _crash_on_resuming(evidence: Evidence) -> Crash | None:
-    crashes = [r for r in evidence.side_run("resume") if isinstance(r, Crash) and r.main]
-    return min(crashes, key=lambda crash: crash.time, default=None)
-
-
 def _had_nothing_to_do(evidence: Evidence, crash: Crash) -> bool:
     had_finished = not any(loop.was_cut for loop in evidence.of(LoopEnded) if loop.over_epochs)
     return had_finished and crash.failure.type in _NOTHING_RAN
@@ -34,22 +29,26 @@ def _had_nothing_to_do(evidence: Evidence, crash: Crash) -> bool:
 
 def resuming_crash(evidence: Evidence) -> Crash | None:
     """One that is the user's."""
-    crash = _crash_on_resuming(evidence)
+    crash = evidence.side_run_crash("resume")
     if crash is None or crash.failure.attribution or "shortening" in crash.suspects:
         return None
     return None if _had_nothing_to_do(evidence, crash) else crash
 
 
 def has_resumed(evidence: Evidence) -> bool:
-    is_whole = not _crash_on_resuming(evidence) and not evidence.why_side_run_stopped("resume")
+    is_whole = not evidence.side_run_crash("resume") and not evidence.why_side_run_stopped("resume")
     return is_whole and resumed_from(evidence) is not None
 
 
 def gaps(evidence: Evidence) -> Iterator[NotExamined]:
-    crash = _crash_on_resuming(evidence)
+    crash = evidence.side_run_crash("resume")
     if not evidence.reached_training:
         return
-    if not evidence.side_run("resume"):
+    if evidence.of(PeersMadeUp):
+        yield NotExamined(
+            "resuming", "most ranks did not run, so a checkpoint may lack their parts"
+        )
+    elif not evidence.side_run("resume"):
         saved = any(use.is_write and use.is_checkpoint for use in evidence.of(FileUse))
         has_failed = saved or evidence.crashes or evidence.end.how not in ("exited", "done")
         why = "the run ended first" if has_failed else "it wrote no checkpoint"

@@ -119,21 +119,6 @@ def test_options_that_would_keep_the_probe_out(given, expected, variables):
 
 
 @pytest.mark.parametrize(
-    ("line", "command"),
-    [
-        ("-N 2 -n4 --gres=gpu:8 --job-name test -l ./train.py -u", "./train.py -u"),
-        ("--exclusive env SEED=1 python a.py", "env SEED=1 python a.py"),
-        ("--unheard-of python a.py", "python a.py"),
-        ("singularity exec --nv image.sif python a.py", "python a.py"),
-        ("--nodes 2", None),
-    ],
-)
-def test_the_command_in_srun(line, command):
-    found = wrappers.from_srun(line.split())
-    assert (found and " ".join(found.words)) == command
-
-
-@pytest.mark.parametrize(
     ("line", "command", "venv"),
     [
         ("run train.py --lr 1", "python train.py --lr 1", "/job/.venv"),

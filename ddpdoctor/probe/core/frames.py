@@ -71,6 +71,7 @@ def describe(error: BaseException) -> Failure:
     if any(words in message[:100] for words in RELAYED_ERRORS):
         _unwrap(failure, message)
     failure.simulated = getattr(error, "simulated", False) is True
+    failure.misplaced = getattr(error, "misplaced", None) if failure.simulated else None
     return failure
 
 

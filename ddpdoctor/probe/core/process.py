@@ -11,12 +11,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-from ...evidence.base import Record
+from ...evidence.base import Record, decode
 from ...evidence.job import Participant
 from ...evidence.loaders import Trial
 from ...protocol.clock import shared_seconds
 from ...protocol.heartbeat import Heartbeat
 from ...protocol.plan import Plan, RunFolder
+from ...protocol.seat import SEAT_VARIABLE, Seat
 
 Role = Literal["job", "worker"]
 
@@ -34,7 +35,9 @@ class Process:
         self._write: Callable[[Record], None] = lambda record: None
         self.role: Role = "job"
         self.rank, self.world_size = 0, 1
-        self.real_world_size = self.launched_ranks = 1
+        self.seat = Seat()
+        # How many training programs of a shell script had ended when this one began.
+        self.stage = 0
         # The trial or scan that this process, or the one that it is a worker of, is running.
         self.trial: Trial | None = None
         self.scanning = ""
@@ -47,13 +50,30 @@ class Process:
     def join_run(self, plan: Plan, folder: RunFolder, write: Callable[[Record], None]) -> None:
         self.plan, self.folder, self._write = plan, folder, write
         self._seconds = shared_seconds(folder.clock)
-        self.rank = int(os.environ["RANK"]) if os.environ.get("RANK", "").isdigit() else 0
-        self.real_world_size = plan.world_size or int(os.environ.get("DDPDOCTOR_WORLD_SIZE") or 1)
-        self.launched_ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+        if SEAT_VARIABLE in os.environ:
+            self.seat = decode(os.environ[SEAT_VARIABLE].encode())
+        named = os.environ.get("RANK", "")
+        self.rank = int(named) if named.isdigit() else self.seat.rank
+        self.stage = self.seat.stage
+        while self.seat.started == 1 and os.path.exists(folder.ended_flag(self.stage)):
+            self.stage += 1
+
+    @property
+    def real_world_size(self) -> int:
+        return max(self.plan.world_size or self.seat.real_size, self.world_size)
+
+    @property
+    def ranks_here(self) -> int:
+        return self.seat.started if self.plan.makes_up_peers else self.world_size
+
+    def end_stage(self) -> None:
+        if self.plan.has_stages:
+            self.claim(os.path.basename(self.folder.ended_flag(self.stage)))
 
     def emit(self, record: Record) -> None:
         record.pid, record.rank = os.getpid(), self.rank
         record.attempt, record.time = self.plan.attempt, time.monotonic()
+        record.script_stage = self.stage
         self._write(record)
 
     def now(self) -> float:
@@ -78,7 +98,7 @@ class Process:
     def take_part(self) -> None:
         """Ask the runner to wait for this process."""
         self._participant = os.getpid()
-        self.emit(Participant(self.world_size))
+        self.emit(Participant(self.ranks_here))
 
     def takes_part(self) -> bool:
         return self._participant == os.getpid()
@@ -100,12 +120,12 @@ class Process:
     def is_rank(self) -> bool:
         return self._joined_in == os.getpid()
 
-    def for_child(self) -> tuple[Trial | None, int, int]:
+    def for_child(self) -> tuple[Trial | None, int, int, int]:
         """What a spawned child needs for `inherit`. A forked one has it all anyway."""
-        return self.trial, self.rank, self.world_size
+        return self.trial, self.rank, self.world_size, self.stage
 
-    def inherit(self, trial: Trial | None, rank: int, world_size: int) -> None:
-        self.trial, self.rank, self.world_size = trial, rank, world_size
+    def inherit(self, trial: Trial | None, rank: int, world_size: int, stage: int) -> None:
+        self.trial, self.rank, self.world_size, self.stage = trial, rank, world_size, stage
         self.role = "job" if trial is None else "worker"
 
     @contextlib.contextmanager

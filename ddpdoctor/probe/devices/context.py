@@ -22,6 +22,7 @@ from ...protocol import heartbeat
 from ..core import frames
 from ..core.process import process
 from ..core.registry import Event
+from . import visible
 
 # In a loader's worker: answers with the path under which its dataset holds this tensor.
 HOLDER_OF: Event[Callable[[Any], str | None]] = Event()
@@ -50,6 +51,8 @@ class DeviceContext:
     def __init__(self) -> None:
         self.kind: DeviceKind = ""
         self.count = 0
+        # The script has asked for that number.
+        self.was_counted = False
         self.version = ""
         # Other names that lead to it, as "cuda" does once an NPU job has asked for that.
         self.aliases: list[str] = []
@@ -58,8 +61,8 @@ class DeviceContext:
         # The driver has been opened, which is enough to rule the device out for forked children.
         self.opened = False
         self.in_bad_fork = False
-        # The process groups in which gloo stands for NCCL or HCCL.
-        self.device_groups: set[str] = set()
+        # Those that the real job's process would see, where that is certain.
+        self.real_devices: list[str] | None = None
         self._is_bound = False
         self._child_started_at: Frame | None = None
         self._thread = threading.local()
@@ -72,6 +75,10 @@ class DeviceContext:
     @property
     def simulated(self) -> bool:
         return self._stand_in is not None
+
+    def note_counted(self) -> None:
+        self.was_counted = True
+        self.announce()
 
     def note_version(self, version: str) -> None:
         self.version = version
@@ -90,8 +97,13 @@ class DeviceContext:
             )
 
     def open_driver(self) -> None:
-        self.opened = True
+        self._open()
         self.announce()
+
+    def _open(self) -> None:
+        if not self.opened:  # the driver reads the list once
+            self.real_devices = visible.of_real_job(self.kind)
+        self.opened = True
 
     def note_initialised(self) -> None:
         self.initialised = True
@@ -119,7 +131,8 @@ class DeviceContext:
         if is_rehearsed and self.is_new(index, is_explicit):
             # From a copy: a look at the variable itself would pass for the script's own.
             local_rank = int(dict(os.environ).get("LOCAL_RANK", process.rank))
-            process.emit(DeviceChosen(index, is_explicit, local_rank, frames.caller()))
+            place, offered = frames.caller(), process.seat.devices or self.count
+            process.emit(DeviceChosen(index, is_explicit, local_rank, place, offered))
 
     def use(self, tensor: Any = None) -> None:
         """The stand-in is about to do something that needs a device context."""
@@ -135,7 +148,7 @@ class DeviceContext:
                 f"Cannot re-initialize {name} in forked subprocess. To use {name} "
                 "with multiprocessing, you must use the 'spawn' start method",
             )
-        self.opened = True
+        self._open()
         self.note_initialised()
 
     def note_use(self, refused: bool, tensor: Any = None) -> None:

@@ -6,7 +6,7 @@ import os
 
 from ..core import attribution, events
 from ..core.process import process
-from . import handoffs, limits
+from . import handoffs, kernels, limits
 from .context import context
 
 
@@ -17,3 +17,4 @@ def install() -> None:
     attribution.EXPLAINERS.add(limits.explain)
     events.worker_starting.add(context.note_worker_start)
     handoffs.install()
+    kernels.install()

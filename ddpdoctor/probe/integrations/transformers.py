@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Any
 
 from ..core import events
@@ -10,6 +11,7 @@ from ..core.integration import Integration
 from ..core.patching import Call, wrap
 from ..core.process import process
 from ..core.progress import progress
+from ..devices.context import context
 from ..shortening import library_loops
 
 
@@ -31,10 +33,33 @@ def _without_hub_kernels() -> None:
     os.environ["USE_HUB_KERNELS"] = "0"
 
 
+def _plain_attention(real: Call, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    wanted = args[0] if args else kwargs.get("attn_implementation")
+    if context.simulated and re.search("flash|flex|/", str(wanted)):
+        plain = "sdpa" if getattr(model, "_supports_sdpa", False) else "eager"
+        kwargs.pop("attn_implementation", None)
+        args = (plain, *args[1:])
+    return real(model, *args, **kwargs)
+
+
+def _without_liger(real: Call, settings: Any, /, *args: Any, **kwargs: Any) -> None:
+    if context.simulated:
+        settings.use_liger_kernel = False
+    real(settings, *args, **kwargs)
+
+
 INTEGRATION = Integration(
     "transformers",
     "5.27",
     patches={
+        "devices": [
+            wrap(
+                "transformers.modeling_utils",
+                "PreTrainedModel._check_and_adjust_attn_implementation",
+                _plain_attention,
+            ),
+            wrap("transformers.training_args", "TrainingArguments.__post_init__", _without_liger),
+        ],
         "shortening": [
             wrap(
                 "transformers.trainer",
@@ -42,7 +67,7 @@ INTEGRATION = Integration(
                 _shorten,
                 "the end of the Trainer's training",
             )
-        ]
+        ],
     },
     tells={
         events.stand_in_started: [_without_hub_kernels],

@@ -37,7 +37,7 @@ def port_for(name: object) -> int:
     """A free port, the same for all processes of the job that ask by this name."""
     import socket
 
-    note = process.folder.note(f"port-{name}")
+    note = process.folder.note(f"port-{process.stage}-{name}")
     with socket.socket() as listener, contextlib.suppress(FileExistsError):
         listener.bind((LOOPBACK, 0))
         os.symlink(str(listener.getsockname()[1]), note)
@@ -91,7 +91,7 @@ def _explain_missing_scheduler(error: BaseException) -> Attribution | None:
             "guard",
             "seen",
             f"the script needs the scheduler's variable {error}, which ddpdoctor clears so as "
-            "not to join a real job. Let the script accept a launcher's RANK and WORLD_SIZE",
+            "not to join a real job. Name its batch script, or its srun or mpirun line",
         )
     return None
 

@@ -26,6 +26,7 @@ from . import crashes
 IN_FORWARD_PASS: Event[Callable[[list[Frame]], bool | None]] = Event()
 # By whether gradients are on. Without them, training and its loader may be yet to come.
 _NUDGES_IN_FORWARD = {True: 2, False: 20}
+_POLL_SECONDS = 0.05
 _nudges_in_forward = itertools.count(1)
 
 
@@ -50,16 +51,22 @@ def run(body: Callable[[], Any], is_main: bool) -> None:
 
 
 def stop(reason: FinishReason, innermost: FrameType | None = None) -> NoReturn:
-    """Examine what is left, then wait for the runner to end the job."""
+    """Examine what is left, then wait for the runner to end the job or this stage of it."""
+    process.end_stage()
     _finish(reason, innermost)
-    while True:
-        time.sleep(3600)
+    while not (
+        process.plan.has_stages and os.path.exists(process.folder.leave_flag(process.stage))
+    ):
+        time.sleep(_POLL_SECONDS if process.plan.has_stages else 3600)
+    os._exit(0)
 
 
 def _finish(reason: FinishReason, innermost: FrameType | None = None) -> None:
     if process.is_worker or progress.has_finished():
         return
     progress.note_finish()
+    if process.is_rank() or (process.takes_part() and not _is_a_child()):
+        process.end_stage()
     place = frames.caller(innermost)
     events.finishing.emit(reason)
     for stream in (sys.stdout, sys.stderr):
@@ -69,11 +76,16 @@ def _finish(reason: FinishReason, innermost: FrameType | None = None) -> None:
     process.emit(Finished(reason, place, progress.last_loader, process.is_rank(), spent))
 
 
+def _is_a_child() -> bool:
+    module = sys.modules.get("multiprocessing.process")
+    return bool(module and module.parent_process())
+
+
 def _on_nudge(number: int, frame: FrameType | None) -> None:
     """The runner sends this signal once a second while the job is quiet."""
     if process.is_examining() or progress.has_finished():
         return
-    if os.path.exists(process.folder.finish_flag):
+    if os.path.exists(process.folder.finish_flag(process.stage)):
         stop("asked", frame)
     if not process.plan.trains and progress.replayed:
         has_gradients = IN_FORWARD_PASS.ask(frames.stack(frame))

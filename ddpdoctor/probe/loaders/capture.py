@@ -94,9 +94,9 @@ def _user_callers(loader: Any) -> list[FrameType]:
 
 
 def _site(callers: list[FrameType]) -> str:
-    """Names the lines that build a loader, the same in every process and attempt."""
+    """Names the lines that build a loader, the same in every attempt and process of a stage."""
     lines = [(os.path.basename(f.f_code.co_filename), f.f_lineno) for f in callers]
-    return f"{zlib.crc32(ascii(lines).encode()):08x}"
+    return f"{zlib.crc32(ascii(lines).encode(), process.stage):08x}"
 
 
 def _register(loader: Any) -> TrackedLoader:

@@ -120,7 +120,7 @@ def _plan(tracked: TrackedLoader, facts: Loader) -> list[Trial]:
         if method not in available:
             process.emit(NotExamined(f"start method {method}", "this system does not have it"))
     stores_count = stored_worker_count(tracked.loader)
-    most = max(2, plan.free_memory // (_WORKER_OVERHEAD * 2 * process.world_size))
+    most = max(2, plan.free_memory // (_WORKER_OVERHEAD * 2 * process.ranks_here))
     if not facts.stream and not stores_count:
         most = min(most, max(4, plan.cpus * _WORKERS_PER_CPU))
     own_count = facts.workers if plan.workers else min(facts.workers, most)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
-import math
 from typing import Any
 
 from ..core.process import process
@@ -16,21 +16,32 @@ _RANK_NAMES, _SIZE_NAMES = ("rank",), ("num_replicas", "world_size")
 
 
 def batches(loader: Any) -> list[int] | None:
-    if not 1 < process.world_size < process.real_world_size:
+    if process.world_size == 1 or process.ranks_here >= process.real_world_size:
         return None
     with contextlib.suppress(Exception):
         chain = samplers(loader)
-        sampler = next((s for s in reversed(chain) if _ranked_arguments(s)), None)
-        ranks = range(process.real_world_size)
-        if sampler is None:
-            counts = _strided_subset(loader.dataset)
-        else:
-            counts = [len(_for_rank(sampler, rank)) for rank in ranks]
-        if sampler is chain[0]:
-            return counts
-        rounding = math.floor if loader.drop_last else math.ceil
-        return counts and [rounding(count / loader.batch_size) for count in counts]
+        ranked = [n for n, sampler in enumerate(chain) if _ranked_arguments(sampler)]
+        if ranked:
+            ranks, around = range(process.real_world_size), chain[: ranked[-1]]
+            return [len(_behind(around, _for_rank(chain[ranked[-1]], rank))) for rank in ranks]
+        counts = _strided_subset(loader.dataset)
+        return counts and [len(_behind(chain[:-1], range(count))) for count in counts]
     return None
+
+
+def _behind(around: list[Any], sampler: Any) -> Any:
+    """Copies of the batch samplers around the job's own sampler, with this one in its place."""
+    for outer in reversed(around):
+        own = values.attributes(outer)
+        name = "sampler" if "sampler" in own else "batch_sampler"
+        if type(outer).__name__ == "BatchSampler":
+            outer = copy.copy(outer)
+            setattr(outer, name, sampler)
+            sampler = outer
+        else:  # its constructor may have worked its batches out
+            kept = {n: own[n] for n in inspect.signature(type(outer)).parameters if n in own}
+            sampler = type(outer)(**{**kept, name: sampler})
+    return sampler
 
 
 def _ranked_arguments(sampler: Any) -> dict[str, Any] | None:

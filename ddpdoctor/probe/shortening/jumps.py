@@ -91,6 +91,8 @@ class Jumper:
         if self._jumps >= _JUMPS_PER_LOOP or process.plan.side_run:
             return None
         for record in _log_reader().read_new():
+            if record.script_stage != process.stage:
+                continue
             if isinstance(record, Periodic):
                 _known[record.site, record.loop, record.driver] = record
             elif isinstance(record, Reached):

@@ -245,7 +245,7 @@ def _agreed(name: str, decide: Callable[[], Decision]) -> Decision:
     """The first rank to get here decides for all, so that none waits and none differs."""
     if process.world_size == 1:
         return decide()
-    note = process.folder.note(f"turn-{name}")
+    note = process.folder.note(f"turn-{process.stage}-{name}")
     if not os.path.islink(note):
         with contextlib.suppress(FileExistsError):
             os.symlink(decide().encode(), note)

@@ -62,13 +62,15 @@ def _layer() -> str:
 def emit(call: Collective) -> None:
     error = sys.exc_info()[1]
     call.handling = frames.describe(error).headline if isinstance(error, Exception) else ""
+    call.device_set = process.seat.device_set
     call.conditions, call.layer = _conditions(), _layer()
     call.may_follow_the_end = process.is_in_background() or progress.has_finished()
     if not process.is_in_background():
         events.collective.emit(call)
         if len(call.members) == process.world_size and not call.is_transfer:
             counters.note_collective()
-    process.emit(call)
+    if not process.plan.makes_up_peers:  # such ranks go their own ways
+        process.emit(call)
 
 
 def noting_averaging(real: Call, /, *args: Any, **kwargs: Any) -> None:

@@ -126,8 +126,8 @@ class Programs:
     def _refuse(self, call: Call, asked: Launch, name: str, arguments: list[str]) -> Outcome:
         process, inner = call.process, None
         folder = self._view.seen_of(call.handle(CURRENT_FOLDER))
-        if name == "srun":
-            inner = wrappers.from_srun(arguments)
+        if name in wrappers.TASK_LAUNCHERS:
+            inner = wrappers.as_tasks(name, arguments, os.path.join(self._folder.shims, "python"))
         elif name == "uv":
             inner = wrappers.from_uv(arguments, folder, asked.environment, self._view.exists)
         what = inner.remark if inner else policy.without_secrets(shlex.join([name, *arguments]))

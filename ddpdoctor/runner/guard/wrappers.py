@@ -1,4 +1,4 @@
-"""Take the command out of `srun ...` and `uv run ...`, which must not run themselves."""
+"""Take the command out of `srun`, `mpirun` and `uv run`, which must not run themselves."""
 
 from __future__ import annotations
 
@@ -8,15 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-_STARTS_A_JOB = re.compile(
-    r"python[\d.]*|bash|sh|torchrun|accelerate|deepspeed|uv|conda|pixi|poetry|.+\.sh"
-)
-# Those that take no value, or carry it along.
-_SRUN_WHOLE_OPTION = re.compile(
-    r"-[EHkKlOQsuvXZ]|-\w.+|--(.+=.*|label|unbuffered|exclusive|exact|over\w+|pty|verbose|quiet"
-    r"|kill-on-bad-exit|no-.+|preserve-env|contiguous|spread-job|use-min-nodes|resv-ports|)"
-)
-_CONTAINERS = ("singularity", "apptainer", "enroot", "shifter", "ch-run", "docker", "podman")
+from ...protocol.seat import TASK_LAUNCHER
+
+TASK_LAUNCHERS = ("srun", "mpirun", "mpiexec")
 _UV_WITH_VALUE = re.compile(
     r"-[pwfiPC]|--(with(-editable|-requirements)?|python(-platform|-preference)?|project|directory"
     r"|(no-)?extra|(no-|only-)?group|package|env-file|(default-)?index(-url|-strategy)?|color"
@@ -36,19 +30,11 @@ class Unwrapped:
     sourced: list[str] = field(default_factory=list)
 
 
-def from_srun(arguments: list[str]) -> Unwrapped | None:
-    words = arguments
-    while words and words[0].startswith("-"):
-        option, *words = words
-        has_value = words and not _SRUN_WHOLE_OPTION.fullmatch(option)
-        words = words[1:] if has_value and not _starts_a_job(words[0]) else words
-    if words and os.path.basename(words[0]) in _CONTAINERS:  # we are taken to be inside it
-        words = next((words[n:] for n, word in enumerate(words) if _starts_a_job(word)), words)
-    return Unwrapped(words, "srun (its command was run here)") if words else None
-
-
-def _starts_a_job(word: str) -> bool:
-    return not word.startswith("-") and bool(_STARTS_A_JOB.fullmatch(os.path.basename(word)))
+def as_tasks(name: str, arguments: list[str], python: str) -> Unwrapped:
+    """The probe takes the place of srun and mpirun."""
+    return Unwrapped(
+        [python, "-m", TASK_LAUNCHER, name, *arguments], f"{name} (its command was run here)"
+    )
 
 
 def from_uv(

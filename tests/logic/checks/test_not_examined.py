@@ -215,7 +215,7 @@ class TestScans:
     def test_ranks_that_were_not_run_and_have_data_of_their_own(self):
         run = Run("scan-dataset", ranks=2, real_ranks=8)
         run.add(ScanEnded(run.loader().key, 64, 64, 1.0, 2), rank=1)
-        what = "the samples of train_loader on ranks 2 and up"
+        what = "the samples of train_loader on the ranks that did not run"
         assert_listed(run, "incomplete", (what, "each rank has its own"))
 
 

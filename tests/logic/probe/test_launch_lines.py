@@ -1,8 +1,16 @@
+import os
+
 import pytest
+
+from ddpdoctor.protocol.plan import Plan
 
 
 @pytest.fixture
-def lines(probe):
+def lines(probe, monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith(("SLURM_", "PET_", "CUDA_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
     return probe.with_integrations()["launch.lines"]
 
 
@@ -17,7 +25,7 @@ def parse(lines, text):
     [
         ("torchrun", 1, 1, None, ""),
         ("torchrun --nproc-per-node 8 --nnodes=2:4 --master_port 1234", 8, 4, 1234, ""),
-        ("torchrun --standalone --nproc 4 --master-port 1234", 4, 1, None, ""),
+        ("torchrun --standalone --nproc-per-node 4 --master-port 1234", 4, 1, None, ""),
         ("torchrun --nproc_per_node gpu", None, 1, None, ""),
         ("torch.distributed.launch --nproc_per_node=2", 2, 1, None, "--local-rank={}"),
         ("torch.distributed.launch --use_env --nproc_per_node=2", 2, 1, None, ""),
@@ -50,7 +58,7 @@ def test_a_module_in_place_of_a_script(lines):
 
 @pytest.mark.parametrize(
     ("text", "complaint"),
-    [("torchrun --nnodes", "needs a value"), ("torchrun --standalone", "no script")],
+    [("fleetrun --nnodes", "needs a value"), ("deepspeed --save_pid", "no script")],
 )
 def test_a_bad_line(lines, text, complaint):
     with pytest.raises(lines.BadLine, match=complaint):
@@ -62,11 +70,66 @@ def test_other_programs_are_no_launchers(lines):
     assert not lines.is_launcher("train.py", ["launch"])
 
 
-def test_accelerates_options_override_its_saved_configuration(lines, tmp_path):
-    saved = tmp_path / "saved.yaml"
-    saved.write_bytes(
-        "\ufeffnum_processes: 4\r\nmixed_precision: 'bf16'\r\ndistributed_type: FSDP\r\n".encode()
+def test_accelerates_options_override_its_default_configuration(lines, tmp_path):
+    (tmp_path / "accelerate").mkdir()
+    saved = "\ufeffnum_processes: 16\r\nnum_machines: '2'\r\n"
+    (tmp_path / "accelerate/default_config.yaml").write_bytes(saved.encode())
+    assert parse(lines, "accelerate launch train.py").per_node == 8
+    assert parse(lines, "accelerate launch --num_processes 6 train.py").per_node == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "nodes", "size"),
+    [
+        ("", 3, 20),
+        ("--include a@c:0,1", 2, 10),
+        ("--exclude b@a:0,1", 2, 10),
+        ("--num_nodes 2", 2, 16),
+        ("--num_gpus 2", 3, 6),
+    ],
+)
+def test_deepspeeds_hosts(lines, tmp_path, options, nodes, size):
+    (tmp_path / "hosts").write_bytes(
+        b"\xef\xbb\xbfa slots=8\r\n# old\r\nb slots=8\r\n\r\nc slots=4"
     )
-    line = parse(lines, f"accelerate launch --config_file {saved} --num_processes 6 train.py")
-    assert (line.per_node, line.variables) == (6, {"ACCELERATE_MIXED_PRECISION": "bf16"})
-    assert "fsdp" in line.left_out
+    line = parse(lines, f"deepspeed -H hosts {options} train.py")
+    assert (line.nodes, line.total) == (nodes, size)
+
+
+def test_one_rank_for_each_device_is_as_many_as_slurm_gives(lines, monkeypatch):
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "4")
+    assert parse(lines, "torchrun --nproc-per-node gpu train.py").per_node == 4
+
+
+@pytest.mark.parametrize(
+    ("text", "nodes", "size", "command"),
+    [
+        ("srun -N 2 -n4 --gres=gpu:8 --job-name test -l ./train.py -u", 2, 4, "./train.py -u"),
+        ("srun --exclusive env SEED=1 python a.py", 1, 1, "env SEED=1 python a.py"),
+        ("srun --unheard-of python a.py", 1, 1, "python a.py"),
+        ("srun -n 16 singularity exec --nv image.sif python a.py", 2, 16, "python a.py"),
+        ("mpirun -np 16 -H a:8,b:8 -x A=1 --mca pml ob1 -bind-to none python a.py", 2, 16, "python a.py"),
+        ("mpirun --allow-run-as-root --map-by ppr:4:node --host a,b,c python a.py", 3, 12, "python a.py"),
+        ("mpiexec -n 8 -ppn 2 -genv A 1 python a.py", 4, 8, "python a.py"),
+    ],
+)  # fmt: skip
+def test_launchers_of_tasks(lines, text, nodes, size, command):
+    line = parse(lines, f"ddpdoctor_tasks {text}")
+    assert (line.nodes, line.total) == (nodes, size)
+    assert " ".join([line.script, *line.arguments]) == command
+    assert line.variables == ({"A": "1"} if " A" in text else {})
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "expected"),
+    [
+        ("--nnodes 2 --nproc-per-node 8", {}, [(0, 2, 0, 0, 2), (1, 2, 1, 0, 2)]),
+        ("--nnodes 2 --nproc-per-node 8", {"at_real_size": True}, [(0, 16, 0, 0, 8), (15, 16, 7, 1, 8)]),
+        ("--nproc-per-node 8", {"at_real_size": True, "second_rank": 1}, [(0, 8, 0, 0, 8), (1, 8, 1, 0, 8)]),
+        ("--nnodes 4", {}, [(0, 2, 0, 0, 1), (1, 2, 0, 1, 1)]),
+        ("--nproc-per-node gpu", {"at_real_size": True, "world_size": 12}, [(0, 12, 0, 0, 8), (11, 12, 3, 1, 8)]),
+    ],
+)  # fmt: skip
+def test_the_ranks_that_run_and_what_they_are_told(lines, text, settings, expected):
+    seats = parse(lines, f"torchrun {text} a.py").world.seats(Plan("rehearse", "", **settings))
+    assert [(s.rank, s.size, s.local_rank, s.node, s.devices) for s in seats] == expected

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ...core import attribution, import_hooks, stack_dumps
 from ...core.integration import Integration
 from ...core.patching import Patch, wrap
+from ...core.process import process
 from ...introspect import value_types
 from ...launch import launcher, lines, rendezvous
 from ...launch.lines import Launcher, Line
@@ -16,17 +17,21 @@ from ...training import checkpoints, first_step
 from . import job, loaders, tensors
 
 
-def _read_line(line: Line, name: str) -> None:
+def _read_line(name: str, words: list[str]) -> Line:
+    line = lines.split(words)
     options = line.options
     line.per_node = lines.number(options, "nproc_per_node") or lines.listed(
         options, "gpus", "devices"
     )
-    line.nodes = lines.listed(options, "ips") or line.nodes
+    line.nodes = lines.listed(options, "ips") or lines.number(options, "nnodes") or 1
+    return line
 
 
 def _rank_variables(rank: int, ranks: int) -> dict[str, object]:
     address = rendezvous.LOOPBACK
-    endpoints = [f"{address}:{rendezvous.port_for(f'rank-{n}')}" for n in range(ranks)]
+    # Ranks whose peers are made up never listen, and there may be thousands.
+    names = [0] * ranks if process.plan.makes_up_peers else range(ranks)
+    endpoints = [f"{address}:{rendezvous.port_for(f'rank-{n}')}" for n in names]
     return {
         "PADDLE_MASTER": f"{address}:{rendezvous.port_for('launcher')}",
         "PADDLE_DISTRI_BACKEND": "gloo",

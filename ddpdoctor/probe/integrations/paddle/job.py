@@ -16,6 +16,7 @@ from ...core.patching import Call, Patch, replace, wrap
 from ...core.process import process
 from ...introspect import values
 from ...launch import rendezvous
+from ...launch.made_up_peers import CannotMakeUpPeers
 from ...training import collectives
 from ...training.counters import counters
 
@@ -61,6 +62,8 @@ def _init_parallel_env(real: Call, *args: Any, **kwargs: Any) -> Any:
     ranks = sys.modules["paddle"].distributed
     if ranks.get_world_size() < 2:
         return real(*args, **kwargs)
+    if process.plan.makes_up_peers:
+        raise CannotMakeUpPeers("Paddle has no process group that runs without its other ranks")
     with rendezvous.joining(ranks.get_world_size(), ranks.get_rank):
         return real(*args, **kwargs)
 

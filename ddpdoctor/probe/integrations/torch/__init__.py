@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...core import events, frames, import_hooks, rewriting
+from ...core import attribution, events, frames, import_hooks, rewriting
 from ...core.integration import Integration
 from ...core.patching import Patch
 from ...core.process import process
@@ -19,9 +19,12 @@ from ...training import checkpoints, collectives
 from . import (
     accelerator,
     averaging,
+    backends,
     c10d,
     ddp,
     errors,
+    fake_group,
+    functional_collectives,
     groups,
     loaders,
     model_splits,
@@ -30,6 +33,7 @@ from . import (
     steps,
     tensors,
     torch_npu,
+    torchrun,
     weights,
 )
 
@@ -50,16 +54,23 @@ INTEGRATION = Integration(
     is_framework=True,
     patches={
         "guard": native_files.PATCHES,
-        "launch": [*groups.PATCHES, *model_splits.PATCHES],
-        "devices": [*torch_npu.PATCHES, *sharing.PATCHES, *accelerator.PATCHES],
+        "launch": [*fake_group.PATCHES, *groups.PATCHES, *model_splits.PATCHES],
+        "devices": [*backends.PATCHES, *torch_npu.PATCHES, *sharing.PATCHES, *accelerator.PATCHES],
         "loaders": loaders.PATCHES,
         "first-step": steps.STOPPING_PATCHES,
         "seeding": [Patch("torch", "torch's seed", _seed)],
-        "training": [*steps.COUNTING_PATCHES, *c10d.PATCHES, *ddp.PATCHES, *averaging.PATCHES],
+        "training": [
+            *steps.COUNTING_PATCHES,
+            *c10d.PATCHES,
+            *functional_collectives.PATCHES,
+            *ddp.PATCHES,
+            *averaging.PATCHES,
+        ],
         "shortening": [*loaders.SHORTENING_PATCHES, Patch("torch", "its compiler", _note_compiler)],
     },
     tells={
         import_hooks.LARGE_PACKAGES: ["torch"],
+        attribution.EXPLAINERS: [fake_group.explain],
         frames.RELAYED_ERRORS: [errors.FROM_A_WORKER],
         value_types.ARRAYS: [tensors.Tensor()],
         object_graph.ATTRIBUTE_TABLES: ["_modules", "_parameters", "_buffers"],
@@ -67,8 +78,8 @@ INTEGRATION = Integration(
         limits.NEEDS_DEVICE: [errors.NEEDS_DEVICE],
         limits.BEYOND_STAND_IN: [errors.BEYOND_STAND_IN],
         limits.LACKS: [accelerator.is_missing_from_stand_in, torch_npu.is_missing_from_stand_in],
-        lines.LAUNCHERS: [groups.LAUNCHER],
-        launcher.RANK_VARIABLES: [groups.rank_variables],
+        lines.LAUNCHERS: [torchrun.LAUNCHER],
+        launcher.RANK_VARIABLES: [torchrun.rank_variables],
         rendezvous.JOINING_CALLS: ["init_process_group("],
         rendezvous.VARIABLE_READERS: ["/distributed/rendezvous.py"],
         children.WORKER_FUNCTIONS: ["_worker_loop"],

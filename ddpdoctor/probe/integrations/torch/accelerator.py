@@ -9,13 +9,12 @@ from typing import Any
 
 from ....evidence.devices import Accelerator, DeviceKind
 from ....evidence.job import NotExamined
+from ....protocol.seat import DEFAULT_RANKS
 from ...core import events, patching
 from ...core.patching import Patch, wrap
 from ...core.process import process
 from ...devices.context import context
 from . import real_devices, stand_in
-
-_DEFAULT_COUNT = 2
 
 
 def start_stand_in(kind: DeviceKind) -> None:
@@ -29,12 +28,12 @@ def start_stand_in(kind: DeviceKind) -> None:
 
 
 def _start(kind: DeviceKind, torch: Any) -> None:
-    from .stand_in import api, mode, npu_backend, shims
+    from .stand_in import api, arrivals, mode, npu_backend, parallel, shims
 
     if kind == "npu":
         npu_backend.require_support()
     is_first = not context.simulated
-    count = 1 if process.plan.side_run == "nodes" else process.plan.nproc or _DEFAULT_COUNT
+    count = process.seat.devices or process.plan.nproc or DEFAULT_RANKS
     context.adopt(kind, count, mode)
     events.stand_in_started.emit()
     if kind == "npu":
@@ -45,7 +44,8 @@ def _start(kind: DeviceKind, torch: Any) -> None:
     api.offer_as_accelerator()
     if is_first:
         mode.turn_on()
-        patching.install(*mode.PATCHES, *shims.PATCHES, library="torch")
+        for part in (mode, shims, parallel, arrivals):
+            patching.install(*part.PATCHES, library="torch")
 
 
 def is_missing_from_stand_in(error: BaseException) -> bool:
@@ -64,7 +64,8 @@ def _choose(torch: Any) -> None:
     kind: DeviceKind
     kind, count = ("", 0) if wanted == "none" else real_devices.find(torch)
     # With fewer devices than ranks, a rank would fail by our doing.
-    is_enough = count >= process.launched_ranks and process.plan.side_run != "nodes"
+    is_enough = count >= process.seat.local_size
+    is_enough &= not (process.seat.needs_stand_in or process.plan.needs_stand_in)
     if kind and process.claim("real-devices"):
         process.emit(Accelerator(kind, False, count, False))
     if kind and wanted in ("auto", kind) and is_enough:

@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import os
 import sys
 from typing import Any
 
 from ....evidence.base import Frame
 from ....evidence.rehearsal import TRANSFERS, Automatic, Collective, Joined, ReceivesFromAnyone
-from ...core import attribution, frames, patching
+from ...core import attribution, frames, patching, rewriting
 from ...core.patching import Call, replace, wrap
 from ...core.process import process
+from ...devices import visible
 from ...devices.context import context
 from ...introspect import values
 from ...training import collectives
+from . import backends
 from .stand_in import marks
 from .tensors import is_tensor
 
@@ -51,26 +52,23 @@ def _is_muted() -> bool:
     return bool(_joins) or collectives.is_muted()
 
 
-def _is_on_device(group: Any) -> bool:
-    if context.simulated:
-        return getattr(group, "group_name", None) in context.device_groups
-    return "ccl" in str(sys.modules["torch"].distributed.get_backend(group))
-
-
 def _device(group: Any, tensor: Any) -> str:
     """The device that a call runs on, with the number that it has on its node."""
-    if not context.kind or not _is_on_device(group):
+    if not context.kind or not backends.serves_devices(group):
         return ""
     if tensor is not None:
         device = marks.device_of(tensor)
         index = None if device is None else device.index
+    elif backends.serves_cpu(group):  # objects then go by the CPU
+        return ""
     elif context.simulated:
         index = context.current_index()
     else:
         index = getattr(sys.modules["torch"], context.kind).current_device()
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    is_mapped = index is not None and visible[0] and index < len(visible)
-    return "" if index is None else f"{context.kind}:{visible[index] if is_mapped else index}"
+    names = visible.listed(context.kind)
+    if index is None or (names and index >= len(names)):
+        return ""
+    return f"{context.kind}:{names[index].strip() if names else index}"
 
 
 @attribution.our_own_work()
@@ -93,7 +91,9 @@ def record(
         return  # this rank is not in it
     members = dist.get_process_group_ranks(group)
     name = f"{getattr(group, 'group_name', '')} {pair or members}"
-    name += f" {tag}" * bool(tag and not _is_on_device(group))  # NCCL ignores tags
+    name += f" {tag}" * bool(tag and not backends.serves_devices(group))  # NCCL ignores tags
+    # A thread's objects go by the CPU's backend, in an order of their own.
+    name += " cpu" * (tensor is None and process.is_in_background() and backends.serves_cpu(group))
     action = "transfer" if pair else _SAME_AS.get(kind, kind)
     call = Collective(
         name, list(pair or members), kind, f"{action} {signature}", detail, place or frames.caller()
@@ -145,6 +145,8 @@ def _recording(kind: str, original: Call) -> Call:
     signature = inspect.signature(original)
 
     def call(real: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if rewriting.is_being_compiled():
+            return real(*args, **kwargs)
         if not _is_muted():
             with contextlib.suppress(TypeError):  # torch words a wrong call itself
                 bound = signature.bind(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""torchrun's command line, and process groups whose rendezvous stays on this machine."""
+"""Process groups whose rendezvous stays on this machine."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from ....evidence.job import Launched
 from ...core import events
 from ...core.patching import Call, replace, wrap
 from ...core.process import process
-from ...launch import lines, rendezvous
-from ...launch.lines import Launcher, Line
+from ...devices.context import context
+from ...launch import rendezvous
 from ...lifecycle.children import SpawnedRank
+from . import fake_group
 
 _C10D = "torch.distributed.distributed_c10d"
 _RENDEZVOUS = "torch.distributed.rendezvous"
@@ -28,6 +29,8 @@ def _local_store(base: Any) -> type:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             names = ("host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers")
             kwargs.update(zip(names, args), host_name=rendezvous.LOOPBACK, timeout=_PATIENCE)
+            if process.plan.makes_up_peers:
+                kwargs["wait_for_workers"] = False
             if kwargs["port"]:
                 if kwargs.get("is_master") and kwargs["port"] != rendezvous.port_for("launcher"):
                     rendezvous.note_if_in_use(kwargs["port"])
@@ -35,7 +38,7 @@ def _local_store(base: Any) -> type:
             super().__init__(**kwargs)
             # Clients are told the port of a store that chose its own.
             with contextlib.suppress(FileExistsError):
-                os.symlink(str(self.port), process.folder.note(f"port-{self.port}"))
+                os.symlink(str(self.port), process.folder.note(f"port-{process.stage}-{self.port}"))
 
     return TCPStore
 
@@ -44,7 +47,7 @@ def _scratch_store(base: Any) -> type:
     class FileStore(base):  # type: ignore[misc]
         def __init__(self, file_name: str, *args: Any, **kwargs: Any) -> None:
             name = zlib.crc32(os.fsencode(os.path.abspath(file_name)))
-            super().__init__(process.folder.note(f"store-{name}"), *args, **kwargs)
+            super().__init__(process.folder.note(f"store-{process.stage}-{name}"), *args, **kwargs)
 
     return FileStore
 
@@ -60,13 +63,16 @@ def _init_process_group(real: Call, *args: Any, **kwargs: Any) -> Any:
     store = kwargs.get("init_method") or ""
     size = int(next(iter(re.findall(r"world_size=(\d+)", store)), size))
     with rendezvous.joining(size, dist.get_rank):
+        if process.plan.makes_up_peers:
+            return fake_group.join(real, kwargs, size)
         return real(**kwargs)
 
 
 def _new_group(real: Call, *args: Any, **kwargs: Any) -> Any:
-    if len(args) < 2:
-        kwargs["timeout"] = _PATIENCE
-    return real(*args, **kwargs)
+    kwargs.update(zip(("ranks", "timeout", "backend"), args), timeout=_PATIENCE)
+    if process.plan.makes_up_peers:
+        kwargs.update(backend=fake_group.BACKEND, pg_options=None)
+    return real(**kwargs)
 
 
 def _set_timeout(real: Call, timeout: Any, group: Any = None) -> None:
@@ -79,27 +85,6 @@ def _destroy_process_group(real: Call, *args: Any, **kwargs: Any) -> Any:
     return real(*args, **kwargs)
 
 
-def _read_line(line: Line, name: str) -> None:
-    options = line.options
-    # Its parser takes any prefix that is unambiguous.
-    names = [n for n in options if "nproc_per_node".startswith(n) and n[:2] == "np"]
-    line.per_node = lines.number(options, *names) if names else 1
-    line.port = None if "standalone" in options else line.port
-    is_old = name.endswith("launch") and "use_env" not in options
-    line.rank_argument = "--local-rank={}" if is_old else ""
-
-
-def rank_variables(rank: int, ranks: int) -> dict[str, object]:
-    return {
-        "ROLE_NAME": "default",
-        "ROLE_RANK": rank,
-        "ROLE_WORLD_SIZE": ranks,
-        "TORCHELASTIC_RUN_ID": "ddpdoctor",
-        "TORCHELASTIC_RESTART_COUNT": 0,
-        "TORCHELASTIC_MAX_RESTARTS": 0,
-    }
-
-
 def spawned_rank(target: str, arguments: Any) -> SpawnedRank | None:
     if target != "torch.multiprocessing.spawn._wrap":
         return None
@@ -110,7 +95,11 @@ def _start_ranks(
     real: Call, fn: Any, args: Any = (), nprocs: int = 1, *rest: Any, **kw: Any
 ) -> Any:
     process.refuse_in_reimport("starts its ranks")
-    process.emit(Launched(nprocs, nprocs, process.plan.world_size or nprocs))
+    launched = Launched(nprocs, nprocs, process.plan.world_size or nprocs * process.seat.real_size)
+    # The script may have asked how many devices there are, and the stand-in made that up.
+    is_counted = context.simulated and context.was_counted and nprocs == context.count
+    launched.is_size_known = bool(process.plan.world_size) or not is_counted
+    process.emit(launched)
     return real(fn, args, nprocs, *rest, **kw)
 
 
@@ -123,11 +112,6 @@ def connect_to_store(address: str, port: int, is_host: bool, timeout: datetime.t
     return native(address, port, None, is_host, timeout, wait_for_workers=False)
 
 
-LAUNCHER = Launcher(
-    ("torchrun", "torch.distributed.run", "torch.distributed.launch"),
-    _read_line,
-    "standalone|run_path|virtual_local_rank",
-)
 _RANKS = "the job's ranks"
 PATCHES = [
     wrap("torch.multiprocessing.spawn", "start_processes", _start_ranks, _RANKS),

@@ -11,6 +11,7 @@ from typing import Any
 from ....evidence.devices import DeviceKind
 from ...core import patching
 from ...core.patching import Call, Patch, wrap
+from ...devices import visible
 from ...devices.context import context
 
 # Where there is no NVML to ask: ROCm and Jetson.
@@ -33,6 +34,9 @@ def find(torch: Any) -> tuple[DeviceKind, int]:
     if torch.cuda._is_compiled():
         is_other = any(map(os.path.exists, _OTHER_GPU_FILES))
         count = torch.cuda.device_count() if is_other else torch.cuda._device_count_nvml()
+        # NVML cannot count the parts of a GPU under MIG. A process is sure to get one of them.
+        if count < 0 and any(name.startswith("MIG-") for name in visible.listed("cuda") or ()):
+            count = 1
         if count > 0:
             return "cuda", count
     if getattr(getattr(torch, "xpu", None), "_is_compiled", bool)() and os.path.exists("/dev/dri"):
@@ -51,13 +55,17 @@ def watch(kind: DeviceKind, count: int) -> None:
         context.note_initialised()
 
     def choose(real: Call, device: Any) -> None:
+        number = str(device).rpartition(":")[2]
+        if number.isdigit():  # before the call, which fails for a wrong one
+            context.note_index(int(number), is_explicit=True)
         real(device)
         context.choose(getattr(sys.modules[package], kind).current_device())
-        context.note_index(context.current_index(), is_explicit=True)
 
     patches = [
         wrap(package, f"{kind}._lazy_init", initialise),
         wrap(package, f"{kind}.set_device", choose),
+        wrap("torch", "accelerator.set_device_index", choose),
+        wrap("torch", "accelerator.set_device_idx", choose),
     ]
     if kind == "npu":
         patches.append(Patch(package, "torch_npu's version", _note_version))

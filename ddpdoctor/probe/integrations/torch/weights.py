@@ -65,7 +65,7 @@ def _buffers(model: Any) -> Iterator[tuple[str, Any]]:
 
 @attribution.our_own_work()
 def before_step(optimizer: Any) -> None:
-    if process.world_size == 1:
+    if process.world_size == 1 or process.plan.makes_up_peers:
         return
     parameters = _parameters(optimizer)
     if optimizer not in _histories:

@@ -11,9 +11,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils._device
 
 from ....core.patching import Call
-from ....devices.context import context
+from ....devices import visible
+from ....devices.context import context, rule_error
 from . import marks, streams
 
 _MEMORY = 80 << 30
@@ -29,7 +31,8 @@ _COUNTERS = (
     "max_memory_cached utilization memory_usage device_memory_used temperature power_draw "
     "clock_rate"
 )
-_TENSOR_TYPES = "Float Double Half BFloat16 Long Int Short Char Byte Bool"
+_KINDS_OF_NUMBER = "Float Double Half BFloat16 Long Int Short Char Byte Bool"
+TENSOR_TYPES = [f"{kind}Tensor" for kind in _KINDS_OF_NUMBER.split()]
 _ACCELERATOR_NAMES = {
     "current_device_index": "current_device",
     "current_device_idx": "current_device",
@@ -69,19 +72,51 @@ class Device:
             context.choose(self._earlier)
 
 
+def require(index: int) -> None:
+    if context.real_devices is not None and index >= len(context.real_devices):
+        message = f"{context.kind.upper()} error: invalid device ordinal"
+        raise rule_error(RuntimeError, f"{message} ({index}, of {len(context.real_devices)})")
+
+
+def note_named(name: Any) -> Any:
+    """The job is about to use this device, which is returned."""
+    device = marks.named_by(name)
+    if device is not None:
+        context.use()
+        context.note_index(device.index, is_explicit=False)
+        require(device.index)
+    return device
+
+
 def set_device(device: Any) -> None:
     if device != -1:
         context.choose(marks.index_of(device))
         context.note_index(context.current_index(), is_explicit=True)
         context.use()
+        require(context.current_index())
 
 
 def device_count() -> int:
-    variable = "ASCEND_RT_VISIBLE_DEVICES" if context.kind == "npu" else "CUDA_VISIBLE_DEVICES"
-    listed = os.environ.get(variable)
-    if listed is None:
-        return context.count
-    return 0 if listed.strip() in ("", "-1") else min(context.count, listed.count(",") + 1)
+    limit = visible.limit(context.kind)
+    return context.count if limit is None else min(context.count, limit)
+
+
+def is_default_device() -> bool:
+    return getattr(torch.utils._device, "CURRENT_DEVICE", None) is not None
+
+
+def on_cpu(position: int, keyword: str) -> Call:
+    """For calls that name a device which only torch itself will use."""
+
+    def call(real: Call, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > position:
+            if marks.named_by(args[position]) is not None:
+                args = (*args[:position], "cpu", *args[position + 1 :])
+        elif marks.named_by(kwargs.get(keyword, context.kind)) is not None:
+            kwargs[keyword] = "cpu"
+        return real(*args, **kwargs)
+
+    return call
 
 
 def _is_available() -> bool:
@@ -93,7 +128,7 @@ def _is_available() -> bool:
 
 
 def _announced_count() -> int:
-    context.announce()
+    context.note_counted()
     return device_count()
 
 
@@ -139,12 +174,11 @@ def _tensor_type(name: str) -> type:
 
 def members() -> dict[str, Any]:
     """The contents of a device's module."""
-    names = [f"{name}Tensor" for name in _TENSOR_TYPES.split()]
     return {
         **dict.fromkeys(_DOING_NOTHING.split(), constant(None)),
         **dict.fromkeys(_NEEDING_A_CONTEXT.split(), _using(lambda: None)),
         **dict.fromkeys(_COUNTERS.split(), constant(1 << 20)),
-        **{name: _tensor_type(name) for name in names},
+        **{name: _tensor_type(name) for name in TENSOR_TYPES},
         "is_available": not_for_torch(False, _is_available),
         "device_count": not_for_torch(0, _announced_count),
         "is_initialized": not_for_torch(False, lambda: context.initialised),
@@ -216,7 +250,8 @@ def offer_as_accelerator() -> None:
             _replace(accelerator, name, counterpart)
 
     def current(check_available: bool = False) -> Any:
-        return torch.device(context.kind) if _announced_count() else None
+        context.announce()
+        return torch.device(context.kind) if device_count() else None
 
     if accelerator is not None:
         _replace(accelerator, "current_accelerator", not_for_torch(None, current))

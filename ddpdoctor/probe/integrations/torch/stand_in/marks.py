@@ -9,7 +9,7 @@ from typing import Any
 from ....devices.context import context
 from ....introspect import values
 
-_MARK = "_stand_in_device"
+_MARK, _HOST_MARK = "_stand_in_device", "_stand_in_origin"
 # torch's own code is told "cpu". Each device has its own such object, so that when torch hands it
 # back, as in `y.to(x.device)`, we know which device was meant.
 _disguises: dict[Any, Any] = {}
@@ -34,6 +34,16 @@ def read(storage: Any) -> Any:
 def write(storage: Any, device: Any) -> None:
     if storage is not None:
         setattr(storage, _MARK, device)
+        setattr(storage, _HOST_MARK, None)
+
+
+def read_host(storage: Any) -> Any:
+    return getattr(storage, _HOST_MARK, None)
+
+
+def write_host(storage: Any, origin: Any) -> None:
+    if storage is not None:
+        setattr(storage, _HOST_MARK, origin)
 
 
 def device_of(tensor: Any) -> Any:
@@ -49,6 +59,10 @@ def disguise(device: Any) -> Any:
         _disguises[device] = sys.modules["torch"].device("cpu")
         _disguised[id(_disguises[device])] = device
     return _disguises[device]
+
+
+def is_disguise(name: Any) -> bool:
+    return id(name) in _disguised
 
 
 def named_by(name: Any) -> Any:

@@ -1,0 +1,81 @@
+"""Tell what the number of ranks causes from what the job does at any size.
+
+There are three runs to compare: two real ranks, two with made-up peers, and two of the real number
+with made-up peers. Each differs from the next in one thing.
+"""
+
+from __future__ import annotations
+
+from ..evidence.base import Attribution, Basis
+from ..evidence.job import AnswerMadeUp, Crash, Launched, Rendezvous
+from ..evidence.rehearsal import Collective, LoopEnded, Reached, Stepped
+from .attempt import Attempt
+from .attribution import lacks_what_the_job_writes
+
+
+def is_shrunk(attempt: Attempt) -> bool:
+    return any(
+        launch.can_take_real_size and launch.real_world_size > launch.ranks
+        for launch in attempt.of(Launched)
+    )
+
+
+def awaits_other_nodes(attempt: Attempt) -> bool:
+    """It waits for ranks that it does not start, as one node of several does."""
+    latest = {record.pid: record for record in attempt.of(Rendezvous)}
+    return attempt.end.how == "idle" and any(not record.joined for record in latest.values())
+
+
+def may_come_from_shrinking(attempt: Attempt) -> bool:
+    crash = attempt.crash
+    if crash is None or not is_shrunk(attempt) or crash.kind in ("target", "stdin"):
+        return False
+    cause = crash.failure.attribution and crash.failure.attribution.cause
+    if cause not in (None, "stand-in", "world-size") or "shortening" in crash.suspects:
+        return False
+    # Other ranks draw other samples, so a run without such a crash would prove nothing.
+    is_in_loader = any("/utils/data/_utils/" in frame.file for frame in crash.failure.frames)
+    moments = [
+        record
+        for record in attempt.records
+        if isinstance(record, (Stepped, LoopEnded, Reached)) and record.pid == crash.pid
+    ]
+    has_worked_before = bool(moments) and isinstance(moments[-1], Stepped) and moments[-1].count > 1
+    return not (is_in_loader or has_worked_before)
+
+
+def is_same(crash: Crash | None, other: Crash | None) -> bool:
+    if crash is None or other is None:
+        return False
+    return (crash.failure.type, crash.failure.place) == (other.failure.type, other.failure.place)
+
+
+def may_need_real_peers(attempt: Attempt, records_collectives: bool) -> bool:
+    """Whether its ranks had heard from each other by the time that it crashed."""
+    if records_collectives:
+        return bool(attempt.of(Collective))
+    return any(record.joined for record in attempt.of(Rendezvous))
+
+
+def made_up_answer(attempt: Attempt) -> AnswerMadeUp | None:
+    """One that the rank that crashed had been given."""
+    crash = attempt.crash
+    return next((r for r in attempt.of(AnswerMadeUp) if crash and r.pid == crash.pid), None)
+
+
+def blame_made_up_peers(crash: Crash, basis: Basis) -> None:
+    crash.failure.attribution = Attribution(
+        "world-size",
+        basis,
+        f"it raised {crash.failure.short_headline} with only two of its ranks running, and may "
+        "need what the others send or write",
+    )
+
+
+def attribute_without_control(attempt: Attempt) -> None:
+    """For a job that cannot run at another size, so that no rerun can tell."""
+    crash = attempt.crash
+    if crash is None or crash.failure.attribution or crash.failure.simulated:
+        return
+    if made_up_answer(attempt) or lacks_what_the_job_writes(crash, attempt):
+        blame_made_up_peers(crash, "guessed")
