@@ -23,7 +23,8 @@ def _diagnosis(evidence: Evidence) -> tuple[str, Sampled, str]:
             )
             return "worker-hang", worker, advice
     for rank in ranks:
-        if not waiting.collective_of(rank) or rank.status == "stopped":
+        is_with_others = waiting.collective_of(rank) or (waiting.spins(rank) and len(ranks) > 1)
+        if not is_with_others or rank.status == "stopped":
             advice = "Any other rank waits for this one. Find what it is waiting for at this line."
             return "rank-hang", rank, advice
     calls = [(waiting.collective_of(r), str(innermost_user_frame(r.stack))) for r in ranks]

@@ -20,7 +20,7 @@ def _of_crash(evidence: Evidence, crash: Crash) -> Finding:
     records = evidence.side_run("real-size")
     answer = next((r for r in records if isinstance(r, AnswerMadeUp) and r.pid == crash.pid), None)
     details = [("error", crash.complaint or message_text(failure))]
-    details.append(("seen", f"as rank {crash.rank} of {size}, and not as one of two"))
+    details.append(("seen", f"as rank {crash.rank} of {size}, with made-up peers"))
     if answer is not None:
         where = f" at {place_text(answer.place)}" if answer.place else ""
         details.append(("but", f"the other ranks' part in {answer.kind}{where} was made up"))

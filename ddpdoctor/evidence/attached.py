@@ -28,3 +28,6 @@ class Sampled(Record):
     system_call: str = ""
     # Why there is no stack, and what would help.
     no_stack: str = ""
+    # Not even its libraries' frames changed, and it touched no new memory and no file.
+    is_still: bool = False
+    has_device: bool = False

@@ -74,6 +74,10 @@ class Launched(Record):
     # The launcher is ours, so it can start a rank as one of the real number.
     can_take_real_size: bool = False
 
+    @property
+    def is_shrunk(self) -> bool:
+        return self.can_take_real_size and self.real_world_size > self.ranks
+
 
 @dataclass
 class PeersMadeUp(Record):

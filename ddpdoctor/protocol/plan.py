@@ -95,6 +95,8 @@ class Plan(Value):
     examine_when_built: list[str] = field(default_factory=list)
     real_batches: bool = False
     may_ask_for_launcher: bool = False
+    # End the attempt if a launch line has more ranks than run here, to try those first.
+    stops_at_large_launch: bool = False
     # The script starts more ranks than this machine has devices.
     needs_stand_in: bool = False
     # The script cannot do without a library of kernels that was hidden from it.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import psutil
 
@@ -67,6 +68,15 @@ def _proportional_size(process: psutil.Process) -> int:
         if resident < 4 << 30
         else resident
     )
+
+
+def traces_of_work(pid: int) -> tuple[str, ...]:
+    """They change when the main thread touches new memory, reads or writes, and not as it spins."""
+    thread, found = Path(f"/proc/{pid}/task/{pid}"), []
+    with contextlib.suppress(OSError):
+        found += (thread / "stat").read_text().rpartition(")")[2].split()[7:10:2]  # page faults
+        found += (thread / "io").read_text().splitlines()[:2]
+    return tuple(found)
 
 
 def _bytes_moved(process: psutil.Process) -> int:

@@ -19,11 +19,13 @@ from ..evidence.job import JobEnded
 from ..evidence.view import Evidence
 from ..protocol.stacks import make_frame
 from . import machine, stacks
+from .activity import traces_of_work
 
-_SAMPLES = 4
+_SAMPLES = 8
 _LAUNCHER = re.compile(r"torchrun|distributed\.(run|launch)|accelerate\b.*launch|deepspeed")
 _STARTED_BY_PYTHON = re.compile(r"multiprocessing\.(spawn|forkserver)")
 _HELPER = re.compile(r"resource_tracker|compile_worker|wandb")
+_DEVICE_MAPPED = re.compile(rb"/dev/(nvidia|kfd|davinci|dxg)")
 _CALLS = {
     "x86_64": {0: "read", 1: "write", 17: "pread", 45: "recv", 73: "flock", 257: "open"},
     "aarch64": {63: "read", 64: "write", 67: "pread", 207: "recv", 32: "flock", 56: "open"},
@@ -87,10 +89,16 @@ def _system_call(pid: int) -> str:
     return ""
 
 
+def _has_device(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(_DEVICE_MAPPED.search(Path(f"/proc/{pid}/maps").read_bytes()))
+    return False
+
+
 class _Watched:
     def __init__(self, process: psutil.Process) -> None:
         self.process, self._began = process, time.monotonic()
-        self._cpu = self._cpu_seconds()
+        self._cpu, self._traces = self._cpu_seconds(), traces_of_work(process.pid)
         self._dumps: list[list[dict[str, Any]]] = []
         self._no_stack = ""
 
@@ -147,6 +155,9 @@ class _Watched:
         record.system_call = _system_call(process.pid)
         if self._dumps:
             record.stack, record.has_moved = self._frames(self._dumps[-1]), self._has_moved()
+            places = {tuple((f["filename"], f["line"]) for f in dump) for dump in self._dumps}
+            record.is_still = len(places) == 1 and traces_of_work(process.pid) == self._traces
+            record.has_device = _has_device(process.pid)
         else:
             record.no_stack = self._no_stack
         record.role, record.number = self._role(record.stack)

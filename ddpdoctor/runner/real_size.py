@@ -8,16 +8,13 @@ from __future__ import annotations
 
 from ..evidence.base import Attribution, Basis
 from ..evidence.job import AnswerMadeUp, Crash, Launched, Rendezvous
-from ..evidence.rehearsal import Collective, LoopEnded, Reached, Stepped
+from ..evidence.rehearsal import Collective, FileUse, LoopEnded, Reached, Stepped
 from .attempt import Attempt
 from .attribution import lacks_what_the_job_writes
 
 
 def is_shrunk(attempt: Attempt) -> bool:
-    return any(
-        launch.can_take_real_size and launch.real_world_size > launch.ranks
-        for launch in attempt.of(Launched)
-    )
+    return any(launch.is_shrunk for launch in attempt.of(Launched))
 
 
 def awaits_other_nodes(attempt: Attempt) -> bool:
@@ -72,10 +69,16 @@ def blame_made_up_peers(crash: Crash, basis: Basis) -> None:
     )
 
 
+def may_lack_files_of_peers(attempt: Attempt, crash: Crash) -> bool:
+    """The ranks that do not run have written nothing."""
+    are_writers = any(use.is_write and use.rank for use in attempt.of(FileUse))
+    return are_writers or lacks_what_the_job_writes(crash, attempt)
+
+
 def attribute_without_control(attempt: Attempt) -> None:
     """For a job that cannot run at another size, so that no rerun can tell."""
     crash = attempt.crash
     if crash is None or crash.failure.attribution or crash.failure.simulated:
         return
-    if made_up_answer(attempt) or lacks_what_the_job_writes(crash, attempt):
+    if made_up_answer(attempt) or may_lack_files_of_peers(attempt, crash):
         blame_made_up_peers(crash, "guessed")

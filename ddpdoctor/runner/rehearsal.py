@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
+import time
 from dataclasses import replace
 
 from ..evidence.base import Attribution
 from ..evidence.collective_matcher import CollectiveMatcher
-from ..evidence.job import Machine, PeersMadeUp, Rendezvous, StageReleased
+from ..evidence.job import AnswerMadeUp, Launched, Machine, PeersMadeUp, Rendezvous, StageReleased
 from ..evidence.rehearsal import FileUse, SideRun, WantsLauncher
 from ..protocol.plan import Plan, RunFolder
 from ..protocol.seat import DEFAULT_RANKS
-from . import attempt, attribution, real_size
+from . import attempt, real_size
 from .attempt import Attempt, Observer
 from .examination import Examination
 from .target import Target
@@ -18,12 +20,15 @@ from .target import Target
 # If a crash may come from shortening, the job is run again with these steps and epochs.
 _MORE_TURNS = ((150, 4), (1500, 12))
 _RETRY_SECONDS = 45.0
+_EARLY_SECONDS = 60.0
 
 
 class Rehearsal(Examination):
     def __init__(self, target: Target, plan: Plan, observer: Observer, resume: list[str]) -> None:
         super().__init__(target, plan, observer)
         self._resume_arguments = resume
+        # The first run at the real size, and what it was run with.
+        self._early: tuple[Attempt, tuple[object, ...]] | None = None
 
     def _first_attempt(self) -> Attempt:
         """A script that can run alone or on several ranks is rehearsed on several."""
@@ -41,29 +46,54 @@ class Rehearsal(Examination):
     def _confirm(self, last: Attempt) -> Attempt:
         return self._with_more_turns(super()._confirm(last))
 
+    def _attempt(self, why: str = "", **changes: object) -> Attempt:
+        """The real size comes first: a job may take long here, and die at once on its cluster."""
+        if self._early is not None or changes.get("makes_up_peers"):
+            return super()._attempt(why, **changes)
+        result = super()._attempt(why, stops_at_large_launch=True, **changes)
+        if not any(each.is_shrunk and not each.script_stage for each in result.of(Launched)):
+            return result
+        left = (self._plan.deadline or math.inf) - time.monotonic()
+        early = self._as_of_real_size(min(result.seconds + _EARLY_SECONDS, left / 3))
+        self._early = early, self._setting
+        crash = early.crash
+        if crash and not (crash.failure.attribution or crash.suspects or early.of(AnswerMadeUp)):
+            changes["deadline"] = self._deadline(2 * early.seconds + _RETRY_SECONDS)
+        return super()._attempt("rehearsing it on two real ranks", **changes)
+
+    @property
+    def _setting(self) -> tuple[object, ...]:
+        plan = self._plan
+        return plan.accelerator, plan.needs_stand_in, plan.shows_kernels, plan.at_real_size
+
     def _follow_up(self, last: Attempt, machine: Machine) -> None:
         has_last_rank = self._plan.at_real_size and not self._plan.second_rank
-        # A job that is too large for this machine may still fail before it needs the memory.
-        has_time = not self._observer.interrupted and last.end.how != "timeout"
         is_at_fault = last.crash is not None and last.crash.failure.attribution is None
-        if real_size.is_shrunk(last) and has_time and not (has_last_rank or is_at_fault):
-            last.records.append(SideRun("real-size", self._as_of_real_size(last).records))
+        if not real_size.is_shrunk(last) or has_last_rank or is_at_fault:
+            return
+        result = self._early[0] if self._early and self._early[1] == self._setting else None
+        has_time = not self._observer.interrupted and last.end.how != "timeout"
+        if has_time and (result is None or result.end.how == "timeout"):
+            result = self._as_of_real_size(2 * last.seconds + _RETRY_SECONDS)
+        if result is not None:
+            last.records.append(SideRun("real-size", result.records))
 
-    def _as_of_real_size(self, last: Attempt) -> Attempt:
+    def _as_of_real_size(self, seconds: float) -> Attempt:
         plan = replace(self._plan, side_run="real-size", makes_up_peers=True, second_rank=0)
-        plan.deadline = self._deadline(2 * last.seconds + _RETRY_SECONDS)
+        plan.deadline = self._deadline(seconds)
         self._observer.on_retry("trying its first and last rank at the real job's size")
         result = self._side_attempt(replace(plan, at_real_size=True), self._target)
         crash = result.crash
-        if crash is None or crash.failure.attribution:
+        if crash is None or crash.failure.attribution or crash.failure.simulated:
             return result
         is_after_stop = any(release.time < crash.time for release in result.of(StageReleased))
+        is_at_own_line = any(frame.user for frame in crash.failure.frames[-1:])
         if is_after_stop or "shortening" in crash.suspects:
-            why = f"after two steps it was stopped, and then came {crash.failure.short_headline}"
+            why = f"it was cut short, and then came {crash.failure.short_headline}"
             crash.failure.attribution = Attribution("stopping", "guessed", why)
-        elif self._plan.at_real_size or attribution.lacks_what_the_job_writes(crash, result):
+        elif self._plan.at_real_size or real_size.may_lack_files_of_peers(result, crash):
             real_size.attribute_without_control(result)
-        elif result.of(PeersMadeUp):
+        elif result.of(PeersMadeUp) and (real_size.made_up_answer(result) or not is_at_own_line):
             self._observer.on_retry("trying two ranks with made-up peers")
             plan.deadline = self._deadline(2 * result.seconds + _RETRY_SECONDS)
             control = self._side_attempt(plan, self._target)

@@ -68,13 +68,13 @@ class Supervisor:
         self.records: list[Record] = []
         self._clock = JobClock(folder.clock, plan.cpus, [os.getpid(), job.keeper_pid])
         self._activity, self._usage = Activity(self._clock.now), UsageMeter()
-        self._ranks = RankWatch(plan, folder)
+        self._ranks = RankWatch(plan, folder, self._clock.now)
         self._watchdogs: dict[int, Watchdog] = {}
         self._known_hangs: list[Frame] = []
         self._scanning: set[int] = set()
         self._stages = Stages(job, folder)
         self._begin_stage()
-        self._has_crashed = self._lost_a_trial = self._wants_launcher = False
+        self._has_crashed = self._lost_a_trial = self._is_to_restart = False
         self._heard_at = self._nudged_at = self._told_at = self._clock.now()
         self._memory_at = time.monotonic()
         self._left_at: Frame | None = None
@@ -139,7 +139,9 @@ class Supervisor:
             self._begin_stage()
         match record:
             case WantsLauncher():
-                self._wants_launcher = True
+                self._is_to_restart = True
+            case Launched(is_shrunk=True, script_stage=0) if self._plan.stops_at_large_launch:
+                self._is_to_restart = True
             case Participant(world_size=size) | Launched(ranks=size):
                 self._world_size = max(self._world_size, size)
                 if isinstance(record, Participant):
@@ -190,7 +192,7 @@ class Supervisor:
     def _verdict(self) -> Ending | None:
         """How the attempt ends, or nothing while it goes on."""
         now = time.monotonic()
-        self._activity.sample(self._processes())
+        self._activity.sample(p for p in self._processes() if p.pid not in self._ranks.spinning)
         may_go_on = self._plan.has_stages and self._job.status == 0
         if self._job.status is not None and not (
             may_go_on and self._stages.goes_on_in_background(self._clock.now())
@@ -198,7 +200,7 @@ class Supervisor:
             return "exited"
         if self._job.has_lost_keeper:
             return self._give_up("stalled", "the process of ddpdoctor's that guards the job died")
-        if self._wants_launcher:
+        if self._is_to_restart:
             return "done"
         if self._plan.deadline and now > self._plan.deadline:
             return self._give_up("timeout", "the time limit was reached")
@@ -232,6 +234,7 @@ class Supervisor:
 
     def _verdict_on_script(self, now: float) -> Ending | None:
         waiting = [pid for pid in self._participants if pid not in self._finished]
+        self._ranks.look_for_spinning(now - self._heard_at)
         idle = min(self._activity.idle_seconds(), now - self._heard_at)
         if not self._has_crashed and (conclusion := self._ranks.conclusion(idle)) is not None:
             for record in conclusion:

@@ -10,12 +10,10 @@ from ..evidence.base import innermost_user_frame
 from ..evidence.job import NotExamined
 from ..evidence.units import numbered
 from ..evidence.view import Evidence
-from ..paths import place_text, source_line
+from ..paths import place_text
 
 _BUSY_SHARE = 0.25
 _COLLECTIVE_FILES = ("/distributed/distributed_c10d.py", "/distributed/utils.py", "/rendezvous.py")
-# On a GPU, collectives return at once, and the rank blocks when it next needs a result.
-_SYNCHRONISING = (".item()", ".cpu()", ".tolist()", "synchronize(")
 
 
 def ranks(evidence: Evidence) -> list[Sampled]:
@@ -62,9 +60,21 @@ def is_busy(evidence: Evidence, process: Sampled) -> bool:
     workers = awaited_workers(evidence, process) if process.role == "rank" else None
     if workers is not None:
         return any(is_busy(evidence, worker) for worker in workers)
-    line = source_line(innermost_user_frame(process.stack))
-    may_spin = collective_of(process) or any(call in line for call in _SYNCHRONISING)
-    return process.cpu_share >= _BUSY_SHARE and not may_spin
+    return process.cpu_share >= _BUSY_SHARE and not _may_spin(evidence, process)
+
+
+def spins(process: Sampled) -> bool:
+    return process.is_still and process.cpu_share >= _BUSY_SHARE
+
+
+def _may_spin(evidence: Evidence, process: Sampled) -> bool:
+    """On a GPU collectives return at once, and the rank then spins in any call for a result."""
+    if collective_of(process):
+        return True
+    # Without a device, one rank may compute in native code while the others wait for it.
+    others = [rank for rank in ranks(evidence) if rank is not process]
+    all_spin = bool(others) and all(map(spins, others))
+    return process.role == "rank" and process.is_still and (process.has_device or all_spin)
 
 
 def _at(process: Sampled) -> str:
@@ -90,7 +100,11 @@ def _doing(evidence: Evidence, rank: Sampled) -> tuple[str, str]:
         return "wait", f"for worker {workers[0].number}, which is {_in(workers[0])}"
     if workers is not None:
         return "wait", f"for a batch{_at(rank)}, with no worker loading one"
-    return ("work", _at(rank).lstrip()) if is_busy(evidence, rank) else ("are", _in(rank))
+    if is_busy(evidence, rank):
+        return "work", _at(rank).lstrip()
+    if spins(rank):
+        return "spin", f"without moving{_at(rank)}"
+    return "are", _in(rank)
 
 
 def sentences(evidence: Evidence) -> list[str]:

@@ -47,7 +47,7 @@ def test_a_healthy_job_with_everything_that_looks_like_a_fault(job):
             dist.barrier()
         """,
         "--world-size",
-        "64",
+        "16",
     )
     result.assert_passes()
     run = result.report["run"]

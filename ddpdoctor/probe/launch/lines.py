@@ -105,7 +105,12 @@ def parsed(parser: Any, words: list[str]) -> argparse.Namespace:
     def refuse(message: str) -> NoReturn:
         raise BadLine(message)
 
-    parser.error = refuse
+    # Some versions of argparse find `--nproc` ambiguous between two spellings of one option.
+    def candidates(word: str) -> list[Any]:
+        return list({id(match[0]): match for match in matches(word)}.values())
+
+    matches = parser._get_option_tuples
+    parser.error, parser._get_option_tuples = refuse, candidates
     found: argparse.Namespace = parser.parse_args(words)
     return found
 

@@ -223,6 +223,10 @@ def _placed(result: Any, source: Any, device: Any) -> Any:
     if not isinstance(result, Tensor) or _mark_of(result) == device:
         return result
     if marks.storage_of(result) is None:
+        if isinstance(
+            result, torch.nn.parameter.UninitializedTensorMixin
+        ):  # it is later made where its `data` is
+            marks.write(marks.storage_of(result.data), device)
         return result
     is_view = source is not None and (
         not isinstance(source, Tensor) or marks.storage_of(result) is marks.storage_of(source)
