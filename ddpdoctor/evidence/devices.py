@@ -29,6 +29,8 @@ class Accelerator(Record):
     count: int
     initialised: bool
     version: str = ""
+    # It has asked how many devices there are.
+    was_counted: bool = False
 
 
 @dataclass

@@ -99,6 +99,8 @@ class Plan(Value):
     stops_at_large_launch: bool = False
     # The script starts more ranks than this machine has devices.
     needs_stand_in: bool = False
+    # The script cannot do with the two devices that the stand-in offers by default.
+    has_one_device: bool = False
     # The script cannot do without a library of kernels that was hidden from it.
     shows_kernels: bool = False
     # A later stage of a shell script needs what an earlier one makes by training.

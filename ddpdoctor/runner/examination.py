@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import time
 from dataclasses import replace
+from functools import partial
 
 from ..errors import WrongUse
 from ..evidence.base import Attribution, Record, ScriptRecord
@@ -44,7 +45,7 @@ class Examination:
         if self._needs_launcher(last):
             self._ranks = self._plan.nproc or DEFAULT_RANKS
             last = self._attempt(f"the script needs a launcher; starting {self._ranks} ranks")
-        last = self._with_kernels(self._with_enough_devices(last))
+        last = self._with_kernels(self._with_one_device(self._with_enough_devices(last)))
         last = self._through_the_stages(self._at_real_size(last))
         last = self._without_stand_in(self._confirm(self._complete(last)))
         self._reject_wrong_use(last)
@@ -71,7 +72,7 @@ class Examination:
     def _first_attempt(self) -> Attempt:
         return self._attempt()
 
-    def _afterwards(self, result: Attempt, folder: RunFolder) -> None:
+    def _afterwards(self, plan: Plan, result: Attempt, folder: RunFolder) -> None:
         """While the files that an attempt wrote are still there."""
 
     def _follow_up(self, last: Attempt, machine: Machine) -> None:
@@ -83,7 +84,7 @@ class Examination:
         plan = replace(self._plan, **changes)  # type: ignore[arg-type]
         self._plan.attempt += 1
         result = attempt.run(
-            self._target, plan, self._ranks, self._observer, None, self._afterwards
+            self._target, plan, self._ranks, self._observer, None, partial(self._afterwards, plan)
         )
         self._take_in(result, plan)
         return result
@@ -120,6 +121,18 @@ class Examination:
             return last
         self._plan.needs_stand_in = True
         return self._attempt("it starts more ranks than there are devices; using the stand-in")
+
+    def _with_one_device(self, last: Attempt) -> Attempt:
+        """That a job without a launcher has two devices is our choice."""
+        has_counted = any(seen.was_counted and seen.count > 1 for seen in last.of(Accelerator))
+        is_suspect = has_counted and attribution.may_come_from_stand_in(last)
+        if not is_suspect or last.of(Launched) or not self._can_retry(last):
+            return last
+        again = self._attempt("trying again with one device", has_one_device=True)
+        if again.is_cut_off or attribution.may_come_from_stand_in(again):
+            return last
+        self._plan.has_one_device = True
+        return again
 
     def _with_kernels(self, last: Attempt) -> Attempt:
         if not (last.crash and last.crash.may_come_from("hidden-kernels")):

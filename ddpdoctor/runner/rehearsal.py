@@ -132,7 +132,7 @@ class Rehearsal(Examination):
             last = again
         return last
 
-    def _afterwards(self, result: Attempt, folder: RunFolder) -> None:
+    def _afterwards(self, first: Plan, result: Attempt, folder: RunFolder) -> None:
         is_whole = result.end.how in ("exited", "done") and not result.crash
         saved = any(use.is_write and use.is_checkpoint for use in result.of(FileUse))
         has_agreed = CollectiveMatcher(result.records).divergence is None
@@ -140,6 +140,7 @@ class Rehearsal(Examination):
             return
         self._observer.on_retry("running it again on the checkpoint that it wrote")
         plan, target = replace(self._plan, side_run="resume"), self._target
+        plan.has_one_device, plan.shows_kernels = first.has_one_device, first.shows_kernels
         plan.idle_timeout = min(plan.idle_timeout, result.seconds + plan.busy_timeout)
         target = replace(target, arguments=[*target.arguments, *self._resume_arguments])
         resumed = self._side_attempt(plan, target, folder)

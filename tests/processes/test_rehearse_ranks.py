@@ -51,7 +51,7 @@ def test_a_healthy_job_with_everything_that_looks_like_a_fault(job):
     )
     result.assert_passes()
     run = result.report["run"]
-    assert run["ranks"] == "2 of 64 ranks rehearsed"
+    assert run["ranks"] == "2 of 16 ranks rehearsed"
     assert "updates = 1000" in run["reached"] and "epoch + 1 = 30" in run["reached"]
     assert run["resumed"] == "from last.pt"
     assert "the branch at train.py" in result.not_examined

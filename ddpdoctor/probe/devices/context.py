@@ -91,10 +91,9 @@ class DeviceContext:
         return not was_known
 
     def announce(self) -> None:
-        if not process.is_examining() and self.is_new("seen", self.kind, self.initialised):
-            process.emit(
-                Accelerator(self.kind, self.simulated, self.count, self.initialised, self.version)
-            )
+        facts = (self.kind, self.simulated, self.count, self.initialised, self.version)
+        if not process.is_examining() and self.is_new("seen", *facts, self.was_counted):
+            process.emit(Accelerator(*facts, self.was_counted))
 
     def open_driver(self) -> None:
         self._open()

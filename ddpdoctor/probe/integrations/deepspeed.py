@@ -5,9 +5,14 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import os
+from typing import Any
 
+from ...evidence.job import NotExamined
 from ..core.integration import Integration
+from ..core.patching import Call, wrap
+from ..core.process import process
 from ..devices import limits, visible
+from ..devices.context import context
 from ..launch import lines
 from ..launch.lines import BadLine, Launcher, Line
 from ..shortening import library_loops
@@ -16,6 +21,7 @@ from ..training import collectives
 _SWITCHES = "force_multi|save_pid|bind_cores_to_rank|elastic_training"
 _SHORT = {"H": "hostfile", "i": "include", "e": "exclude"}
 _DEFAULT_HOSTFILE = "/job/hostfile"
+_OPTIMIZER_KERNELS = ("fused_adam", "cpu_adam", "fused_lion", "cpu_lion", "cpu_adagrad")
 
 
 def _split(words: list[str]) -> Line:
@@ -65,10 +71,36 @@ def _read(name: str, words: list[str]) -> Line:
     return line
 
 
+class _NotBuilt(RuntimeError):
+    pass
+
+
+class _IdleKernels:
+    def __getattr__(self, name: str) -> Call:
+        return lambda *args, **kwargs: 0
+
+
+def _load_kernels(real: Call, builder: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Building them takes minutes, and those for a GPU cannot run."""
+    if not context.simulated:
+        return real(builder, *args, **kwargs)
+    if builder.name not in _OPTIMIZER_KERNELS:
+        raise _NotBuilt(f"DeepSpeed's {builder.name} needs a real device")
+    if process.claim("deepspeed-optimizer"):
+        why = "its kernel was left out on the stand-in, so the weights stayed as they were"
+        process.emit(NotExamined("the updates of DeepSpeed's own optimizer", why))
+    return _IdleKernels()
+
+
 INTEGRATION = Integration(
     "deepspeed",
+    "0.20",
+    patches={
+        "devices": [wrap("deepspeed.ops.op_builder.builder", "OpBuilder.load", _load_kernels)]
+    },
     tells={
         lines.LAUNCHERS: [Launcher(("deepspeed", "deepspeed.launcher.runner"), _read)],
+        limits.LACKS: [lambda error: isinstance(error, _NotBuilt)],
         limits.KERNEL_FOLDERS: ["deepspeed/ops"],
         library_loops.LEFT_ALONE: ["deepspeed"],
         collectives.SHARDED_MARKS: ["ds_id"],
