@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from ..evidence.base import Attribution
+from ..evidence.base import Attribution, Failure
 from ..evidence.devices import REFUSED_AFTER_FORK, Accelerator
 from ..evidence.job import Crash, Refusal
 from ..evidence.rehearsal import LoopEnded, Periodic, Reached
@@ -44,6 +44,16 @@ def may_come_from_stand_in(attempt: Attempt) -> bool:
     else:
         is_suspect = _is_about_devices(crash) or crash.kind == "signal"
     return is_suspect and any(seen.simulated for seen in attempt.of(Accelerator))
+
+
+def blame_stand_in(failure: Failure) -> Attribution:
+    failure.attribution = failure.attribution or Attribution(
+        "stand-in",
+        "guessed",
+        f"it raised {failure.short_headline} on the stand-in accelerator, and might not on a "
+        "real one",
+    )
+    return failure.attribution
 
 
 def attribute_crash(attempt: Attempt, plan: Plan) -> None:

@@ -155,7 +155,9 @@ class Examination:
         # In a batch script, no other node would start the ranks that a lone process waits for.
         is_alone = self._target.batch is not None and not last.of(Launched)
         is_waiting = real_size.awaits_other_nodes(last) and not is_alone
-        if not (is_waiting or real_size.may_come_from_shrinking(last)) or not self._can_retry(last):
+        has_left = real_size.has_left_at_once(last)
+        is_suspect = is_waiting or has_left or real_size.may_come_from_shrinking(last)
+        if not is_suspect or not self._can_retry(last):
             return last
         crash = last.crash
         failed = {other.rank for other in last.of(Crash) if real_size.is_same(crash, other)}
@@ -167,6 +169,8 @@ class Examination:
             second_rank=second_rank,
         )
         if crash is not None and not self._is_cured(crash, last, again):
+            return last
+        if has_left and not real_size.has_begun(again):
             return last
         self._plan.makes_up_peers = self._plan.at_real_size = True
         self._plan.second_rank = second_rank
@@ -286,12 +290,7 @@ class Examination:
         if crash is None or not attribution.may_come_from_stand_in(last):
             return last
         failure = crash.failure
-        failure.attribution = failure.attribution or Attribution(
-            "stand-in",
-            "guessed",
-            f"it raised {failure.short_headline} on the stand-in accelerator, and might not on a "
-            "real one",
-        )
+        cause = attribution.blame_stand_in(failure)
         if not self._can_retry(last):
             return last
         self._keep(last)
@@ -299,9 +298,7 @@ class Examination:
         again = self._confirm(self._complete(self._attempt("trying again without the stand-in")))
         if again.crash is None:
             where = f" from {place_text(failure.place)} on" if failure.place else ""
-            self._kept.append(
-                NotExamined(f"the script's use of devices{where}", failure.attribution.text)
-            )
+            self._kept.append(NotExamined(f"the script's use of devices{where}", cause.text))
             return again
         other = again.crash.failure
         if (other.headline, other.place) == (failure.headline, failure.place):

@@ -7,7 +7,9 @@ with made-up peers. Each differs from the next in one thing.
 from __future__ import annotations
 
 from ..evidence.base import Attribution, Basis
-from ..evidence.job import AnswerMadeUp, Crash, Launched, Rendezvous
+from ..evidence.devices import Accelerator
+from ..evidence.job import AnswerMadeUp, Crash, Finished, Launched, Rendezvous
+from ..evidence.loaders import LoaderBuilt
 from ..evidence.rehearsal import Collective, FileUse, LoopEnded, Reached, Stepped
 from .attempt import Attempt
 from .attribution import lacks_what_the_job_writes
@@ -21,6 +23,18 @@ def awaits_other_nodes(attempt: Attempt) -> bool:
     """It waits for ranks that it does not start, as one node of several does."""
     latest = {record.pid: record for record in attempt.of(Rendezvous)}
     return attempt.end.how == "idle" and any(not record.joined for record in latest.values())
+
+
+def has_begun(attempt: Attempt) -> bool:
+    is_at_step = any(finish.reason == "step" for finish in attempt.of(Finished))
+    return is_at_step or bool(attempt.of(Stepped) or attempt.of(LoaderBuilt))
+
+
+def has_left_at_once(attempt: Attempt) -> bool:
+    """Some scripts count their devices, and leave without an error if there are too few."""
+    has_counted = any(seen.was_counted for seen in attempt.of(Accelerator))
+    has_ended = attempt.end.how in ("exited", "done") and not attempt.crash
+    return is_shrunk(attempt) and has_counted and has_ended and not has_begun(attempt)
 
 
 def may_come_from_shrinking(attempt: Attempt) -> bool:

@@ -12,7 +12,7 @@ from ..evidence.job import AnswerMadeUp, Launched, Machine, PeersMadeUp, Rendezv
 from ..evidence.rehearsal import FileUse, SideRun, WantsLauncher
 from ..protocol.plan import Plan, RunFolder
 from ..protocol.seat import DEFAULT_RANKS
-from . import attempt, real_size
+from . import attempt, attribution, real_size
 from .attempt import Attempt, Observer
 from .examination import Examination
 from .target import Target
@@ -91,6 +91,8 @@ class Rehearsal(Examination):
         if is_after_stop or "shortening" in crash.suspects:
             why = f"it was cut short, and then came {crash.failure.short_headline}"
             crash.failure.attribution = Attribution("stopping", "guessed", why)
+        elif attribution.may_come_from_stand_in(result) and not is_at_own_line:
+            attribution.blame_stand_in(crash.failure)
         elif self._plan.at_real_size or real_size.may_lack_files_of_peers(result, crash):
             real_size.attribute_without_control(result)
         elif result.of(PeersMadeUp) and (real_size.made_up_answer(result) or not is_at_own_line):

@@ -55,6 +55,16 @@ class TestRankHang(CheckExamples):
     def test_passes_a_rank_that_is_at_work(self, sign):
         self.assert_passes(beside_a_waiting_rank(rank(1, [WAITING], "running", **sign)))
 
+    @pytest.mark.parametrize("has_device", [True, False])
+    def test_finds_ranks_that_spin_at_any_line(self, has_device):
+        facts = {"cpu_share": 1.0, "is_still": True, "has_device": has_device}
+        run = Run("attach").add(*(rank(n, [WAITING], "running", **facts) for n in range(2)))
+        self.assert_found(run, "error", WAITING, "ranks 0-1 spin without moving at train.py:55")
+
+    def test_passes_a_rank_without_a_device_that_computes_in_one_call(self):
+        computing = rank(1, [WAITING], "running", cpu_share=1.0, is_still=True)
+        self.assert_passes(Run("attach").add(rank(0, in_collective()), computing))
+
     def test_ranks_whose_stacks_cannot_be_read_are_not_judged(self):
         run = beside_a_waiting_rank(rank(1, [], no_stack="ptrace is not permitted"))
         self.assert_left_unexamined(run, "ptrace is not permitted")

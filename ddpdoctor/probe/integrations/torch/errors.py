@@ -14,7 +14,7 @@ BEYOND_STAND_IN = (
     r"must be (a )?(on )?(CUDA|GPU)|(not|only) (implemented|supported|available) (on|for) (the )?"
     r"(CPU|CUDA|GPU)|is_cuda|with arguments from the 'CPU' backend|cpu tensor\?|capturable"
     r"|not implemented for '(Half|BFloat16|Float8)|gloo (does not|doesn't) support"
-    r"|does not support [\w ]+ on CPU"
+    r"|does not support [\w ]+ on CPU|_for_cpu\b"
     r"|expected scalar type (Half|BFloat16) but|mixed dtype \(CPU\)|with Gloo|ProcessGroupGloo::"
 )
 # As in "Caught ValueError in DataLoader worker process 0".

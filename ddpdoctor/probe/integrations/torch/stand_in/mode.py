@@ -185,6 +185,14 @@ def _gradient(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
     return gradient
 
 
+def _attention(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
+    """DTensor cannot shard the CPU's fused kernel."""
+    if not args or host.is_plain(args[0]):
+        return _compute(func, args, kwargs)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        return _compute(func, args, kwargs)
+
+
 def _pack(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
     """Packed sequences keep their lengths on the CPU."""
     device = _mark_of(args[1])
@@ -416,6 +424,7 @@ _SPECIAL: dict[Any, Call] = {
     Tensor.grad.__get__: _gradient,
     torch._pack_padded_sequence: _pack,
     torch._pad_packed_sequence: _pack,
+    torch.nn.functional.scaled_dot_product_attention: _attention,
     Tensor.numpy: _numpy,
     Tensor.__array__: _numpy,
     Tensor.pin_memory: _pin,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import sys
 from typing import Any
 
@@ -102,8 +103,15 @@ def _mesh_on_cpu(position: int) -> Call:
     substitute = api.on_cpu(position, "device_type")
 
     def call(real: Call, *args: Any, **kwargs: Any) -> Any:
+        if marks.named_by(args[position] if args[position:] else kwargs.get("device_type")) is None:
+            return real(*args, **kwargs)
         host.note_substitute()  # the job may read the mesh's `device_type` back
-        return substitute(real, *args, **kwargs)
+        mesh = substitute(real, *args, **kwargs)
+        # A mesh chooses the rank's device, if the job has not used one yet.
+        if not context.initialised or torch.__version__ < (2, 8):
+            by_turns = torch.distributed.get_rank() % max(1, api.device_count())
+            api.set_device(int(dict(os.environ).get("LOCAL_RANK", by_turns)))
+        return mesh
 
     return call
 

@@ -1,0 +1,134 @@
+"""NCCL's rules and optional kernels on the stand-in, and the branch for a real device."""
+
+import textwrap
+
+import pytest
+
+from ..processes.test_stand_in import needs_no_gpu
+from ..support import FORK_ONLY, HEADER
+
+NCCL = """
+import torch.distributed as dist
+rank = int(os.environ["LOCAL_RANK"])
+torch.cuda.set_device(rank)
+dist.init_process_group("nccl")
+"""
+# Has the probe believe that this machine has two GPUs. Nothing may then really use one.
+AS_IF_REAL = """
+import sys
+sys.modules["ddpdoctor.probe.integrations.torch.real_devices"].find = lambda torch: ("cuda", 2)
+"""
+
+
+def on_two_ranks(job, script, header=HEADER):
+    job.write("train.py", script, header)
+    return job.run("rehearse", *FORK_ONLY, "--", "torchrun", "--nproc-per-node", "2", "train.py")
+
+
+@needs_no_gpu
+def test_nccl_refuses_the_cpu_and_other_groups_do_not(job):
+    body = """
+        from torch.nn.parallel import DistributedDataParallel as DDP
+        slow, both = dist.new_group(backend="gloo"), dist.new_group(backend="cpu:gloo,cuda:nccl")
+        assert (dist.get_backend(dist.new_group()), dist.get_backend(slow)) == ("nccl", "gloo")
+        dist.all_reduce(torch.ones(1), group=slow)
+        dist.all_reduce(torch.ones(1), group=both)
+        dist.monitored_barrier(slow)
+        dist.all_gather_object([None, None], rank)
+        DDP(torch.nn.Linear(2, 1).cuda(), device_ids=[rank])(torch.ones(2)).sum().backward()
+        for call in (dist.monitored_barrier, lambda: DDP(torch.nn.Linear(2, 1))):
+            try:
+                call()
+                sys.exit("it was not refused")
+            except (RuntimeError, ValueError):
+                pass
+        parts = [torch.zeros(1) for _ in range(2)]
+        dist.all_gather(parts, torch.ones(1).cuda())
+    """
+    result = on_two_ranks(job, NCCL + textwrap.dedent(body))
+    assert result.finding("device-mismatch")["title"] == "parts[0] is left on the CPU"
+
+
+@needs_no_gpu
+def test_one_rank_that_gathers_a_dtensor_alone(job):
+    body = """
+        from torch.distributed.tensor import Shard, distribute_tensor
+        mesh = dist.device_mesh.init_device_mesh("cuda", (2,))
+        shards = distribute_tensor(torch.ones(4).to(mesh.device_type), mesh, [Shard(0)])
+        assert (shards.full_tensor() + torch.ones(4).cuda()).sum() == 8
+        if rank == 0:
+            shards.full_tensor()
+        dist.barrier()
+    """
+    # The mesh makes the group, and chooses each rank's device.
+    start = "import torch.distributed as dist; rank = int(os.environ['RANK'])"
+    result = on_two_ranks(job, start + textwrap.dedent(body))
+    assert result.finding("collective-mismatch")["source"] == "shards.full_tensor()"
+    assert result.alarms() == ["collective-mismatch"]
+
+
+@needs_no_gpu
+def test_a_device_that_the_jobs_own_list_leaves_out(job):
+    job.script("torch.ones(1).to('cuda:1')")
+    result = job.run("check", "--", "CUDA_VISIBLE_DEVICES=1", "python", "train.py")
+    assert "invalid device ordinal" in result.finding("device-binding")["evidence"]["message"]
+
+
+@needs_no_gpu
+@pytest.mark.parametrize("is_optional", [True, False], ids=["optional", "required"])
+def test_flash_attention_is_hidden_or_replaced(job, is_optional):
+    job.write("site-packages/flash_attn/__init__.py", "from .flash_attn_interface import *")
+    job.write(
+        "site-packages/flash_attn/flash_attn_interface.py", "def flash_attn_func(*a, **k): 1 / 0"
+    )
+    job.environment["PYTHONPATH"] = str(job.folder / "site-packages")
+    result = job.script(f"""
+        import importlib.util
+        q = torch.ones(1, 5, 4, 8, device="cuda", requires_grad=True)
+        if not {is_optional}:
+            from flash_attn import flash_attn_func
+            q = flash_attn_func(q, q[:, :, :2], q[:, :, :2], causal=True)
+        assert q.shape == (1, 5, 4, 8) and q.is_cuda
+        assert {is_optional} == (importlib.util.find_spec("flash_attn") is None)
+        q.sum().backward()
+    """).rehearse()
+    result.assert_passes()
+
+
+def test_beside_a_real_device_a_compiled_model_keeps_its_loops_and_collectives(job):
+    script = """
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(3))
+            def through(self, x):
+                for n, layer in enumerate(self.layers):
+                    x = layer(x).relu() if n % 2 == 0 else layer(x)
+                return x
+            def forward(self, x):
+                total = x.sum()
+                dist.all_reduce(total)
+                return self.through(x / total)
+
+        model = torch.compile(Net(), backend="aot_eager", fullgraph=True)
+        for step in range(1000):
+            model(torch.ones(2)).sum().backward()
+    """
+    result = on_two_ranks(job, script, AS_IF_REAL + HEADER)
+    result.assert_passes()
+    assert result.report["run"]["devices"] == "CUDA, real"
+
+
+def test_ranks_that_spin_as_they_wait_for_each_other_are_deadlocked(job):
+    script = """
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        groups = [dist.new_group(), dist.new_group()]
+        work = dist.all_reduce(torch.ones(1), group=groups[dist.get_rank()], async_op=True)
+        while not work.is_completed(): pass
+    """
+    finding = on_two_ranks(job, script, AS_IF_REAL + HEADER).finding("collective-mismatch")
+    assert finding["title"] == "the ranks wait for each other in different calls"
