@@ -170,7 +170,7 @@ class Examination:
         )
         if crash is not None and not self._is_cured(crash, last, again):
             return last
-        if has_left and not real_size.has_begun(again):
+        if has_left and not (again.crash or real_size.has_begun(again)):
             return last
         self._plan.makes_up_peers = self._plan.at_real_size = True
         self._plan.second_rank = second_rank

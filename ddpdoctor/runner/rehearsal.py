@@ -101,6 +101,8 @@ class Rehearsal(Examination):
             control = self._side_attempt(plan, self._target)
             if real_size.is_same(crash, control.crash):
                 real_size.blame_made_up_peers(crash, "rerun")
+            elif not real_size.has_begun(control):  # so it may not have come to that line
+                real_size.blame_made_up_peers(crash, "guessed")
         return result
 
     def _with_more_turns(self, last: Attempt) -> Attempt:

@@ -12,13 +12,15 @@ from ..evidence.view import Evidence
 def lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
     size, records = evidence.world_size, evidence.side_run("real-size")
     finished = {r.rank for r in records if isinstance(r, Finished) and r.reason != "crash"}
+    is_unknown = any(not launch.is_size_known for launch in evidence.of(Launched))
     if evidence.of(PeersMadeUp):
         ranks = numbered("rank", {record.rank for record in evidence.of(PeersMadeUp)})
-        yield "real size", f"it cannot run on fewer: {ranks} of {size} ran, with made-up peers"
+        doubt = "; the real number is unknown, as it depends on the devices" * is_unknown
+        yield "real size", f"{ranks} of {size} ran with made-up peers, as it needs them all{doubt}"
     elif finished and not evidence.side_run_crash("real-size"):
         ranks = numbered("rank", finished)
         yield "real size", f"{ranks} of {size} ran up to two steps, with made-up peers"
-    elif any(not launch.is_size_known for launch in evidence.of(Launched)):
+    elif is_unknown:
         yield "real size", "unknown; give the launch line, or --world-size"
 
 

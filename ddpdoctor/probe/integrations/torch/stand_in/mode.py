@@ -187,9 +187,12 @@ def _gradient(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
 
 def _attention(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
     """DTensor cannot shard the CPU's fused kernel."""
-    if not args or host.is_plain(args[0]):
+    if not args or type(args[0]).__name__ != "DTensor":
         return _compute(func, args, kwargs)
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+    from torch.distributed.tensor.experimental import implicit_replication
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    with sdpa_kernel(SDPBackend.MATH), implicit_replication():  # that makes a plain mask
         return _compute(func, args, kwargs)
 
 
