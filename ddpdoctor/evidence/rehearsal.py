@@ -273,6 +273,15 @@ class PortInUse(ScriptRecord):
 
 
 @dataclass
+class RealShares(ScriptRecord):
+    """A loader as it is built at the real job's size, with each rank's number of batches."""
+
+    key: str
+    batch_size: int | None
+    batches: list[int] | None
+
+
+@dataclass
 class SideRun(ScriptRecord):
     """A further, short run of the job."""
 

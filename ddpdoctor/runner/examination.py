@@ -77,6 +77,23 @@ class Examination:
 
     def _follow_up(self, last: Attempt, machine: Machine) -> None:
         """Once the last attempt is settled."""
+        loaders = self._loaders(last)
+        is_starved = any(0 in (facts.real_batches or ()) for facts in loaders)
+        if is_starved and real_size.is_shrunk(last) and self._can_retry(last):
+            self._observer.on_retry("building its loaders at the real job's size")
+            plan = replace(self._plan, side_run="real-size", makes_up_peers=True, at_real_size=True)
+            plan.deadline = self._deadline(last.seconds + _CONFIRMING_SECONDS)
+            real_size.correct_shares(loaders, self._side_attempt(plan, self._target))
+
+    def _loaders(self, last: Attempt) -> list[Loader]:
+        return [record for record in [*self._kept, *last.records] if isinstance(record, Loader)]
+
+    def _side_attempt(
+        self, plan: Plan, target: Target, inheriting: RunFolder | None = None
+    ) -> Attempt:
+        result = attempt.run(target, plan, self._ranks, self._observer, inheriting)
+        self._take_in(result, plan)
+        return result
 
     def _attempt(self, why: str = "", **changes: object) -> Attempt:
         if why:

@@ -9,8 +9,8 @@ from __future__ import annotations
 from ..evidence.base import Attribution, Basis
 from ..evidence.devices import Accelerator
 from ..evidence.job import AnswerMadeUp, Crash, Finished, Launched, Rendezvous
-from ..evidence.loaders import LoaderBuilt
-from ..evidence.rehearsal import Collective, FileUse, LoopEnded, Reached, Stepped
+from ..evidence.loaders import Loader, LoaderBuilt
+from ..evidence.rehearsal import Collective, FileUse, LoopEnded, Reached, RealShares, Stepped
 from .attempt import Attempt
 from .attribution import lacks_what_the_job_writes
 
@@ -96,3 +96,17 @@ def attribute_without_control(attempt: Attempt) -> None:
         return
     if made_up_answer(attempt) or may_lack_files_of_peers(attempt, crash):
         blame_made_up_peers(crash, "guessed")
+
+
+def correct_shares(loaders: list[Loader], at_real_size: Attempt) -> None:
+    """Two ranks work the real ranks' batches out from their own batch size.
+
+    Many scripts divide a global one by the number of ranks.
+    """
+    seen = {shares.key: shares for shares in at_real_size.of(RealShares)}
+    is_scaled = any(f.key in seen and seen[f.key].batch_size != f.batch_size for f in loaders)
+    for facts in loaders:
+        if facts.key in seen:
+            facts.real_batches = seen[facts.key].batches
+        elif is_scaled:
+            facts.real_batches = None

@@ -12,7 +12,7 @@ from ..evidence.job import AnswerMadeUp, Launched, Machine, PeersMadeUp, Rendezv
 from ..evidence.rehearsal import FileUse, SideRun, WantsLauncher
 from ..protocol.plan import Plan, RunFolder
 from ..protocol.seat import DEFAULT_RANKS
-from . import attempt, attribution, real_size
+from . import attribution, real_size
 from .attempt import Attempt, Observer
 from .examination import Examination
 from .target import Target
@@ -76,6 +76,7 @@ class Rehearsal(Examination):
         if has_time and (result is None or result.end.how == "timeout"):
             result = self._as_of_real_size(2 * last.seconds + _RETRY_SECONDS)
         if result is not None:
+            real_size.correct_shares(self._loaders(last), result)
             last.records.append(SideRun("real-size", result.records))
 
     def _as_of_real_size(self, seconds: float) -> Attempt:
@@ -151,10 +152,3 @@ class Rehearsal(Examination):
         if self._resume_arguments:
             self._reject_wrong_use(resumed)
         result.records.append(SideRun("resume", resumed.records))
-
-    def _side_attempt(
-        self, plan: Plan, target: Target, inheriting: RunFolder | None = None
-    ) -> Attempt:
-        result = attempt.run(target, plan, self._ranks, self._observer, inheriting)
-        self._take_in(result, plan)
-        return result

@@ -118,3 +118,12 @@ def test_a_script_that_leaves_when_it_finds_too_few_devices(job):
     result = rehearse(job, "train() if torch.cuda.device_count() >= 4 else sys.exit()")
     result.assert_passes()
     assert result.report["run"]["trained"] == "3 steps"
+
+
+@pytest.mark.parametrize("command", ["check", "rehearse"])
+def test_a_batch_that_shrinks_with_the_number_of_ranks_fits_their_shares(job, command):
+    body = """
+        data = Numbers(128)
+        train(DataLoader(data, 32 // ranks, sampler=DistributedSampler(data), drop_last=True))
+    """
+    rehearse(job, body, command).assert_passes()

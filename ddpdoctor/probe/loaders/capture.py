@@ -16,6 +16,7 @@ from typing import Any
 from ...evidence.base import Frame
 from ...evidence.job import FinishReason, NotExamined
 from ...evidence.loaders import Loader, LoaderBuilt, LoaderTaken
+from ...evidence.rehearsal import RealShares
 from ...evidence.scan import IdleDataset
 from ..core import attribution, events, frames
 from ..core.patching import Call, Patch, wrap
@@ -223,9 +224,12 @@ def _begin(tracked: TrackedLoader) -> None:
         tracked.key += "'"
     with _examining(tracked):
         tracked.facts = describe(tracked)
+        facts = tracked.facts
+        if process.plan.side_run != "resume":
+            facts.real_batches = real_ranks.batches(tracked.loader)
         if process.plan.side_run:
+            process.emit(RealShares(facts.key, facts.batch_size, facts.real_batches))
             return
-        tracked.facts.real_batches = real_ranks.batches(tracked.loader)
         EXAMINERS.emit(tracked, tracked.facts)
 
 
