@@ -113,7 +113,7 @@ def test_the_usual_gpu_code_runs_unchanged(job):
         end.record()
         assert start.elapsed_time(end) >= 0
 
-        model = nn.DataParallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))).cuda()
+        model = nn.DataParallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), [1]).cuda()
         model = torch.compile(model, mode="max-autotune")
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         scaler = torch.cuda.amp.GradScaler()

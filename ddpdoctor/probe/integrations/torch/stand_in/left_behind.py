@@ -16,12 +16,14 @@ from . import host, marks
 _MOST_ITEMS = 64
 
 
-def error(tensor: Any, message: str, cls: type[Exception] = RuntimeError) -> Exception:
+def error(
+    tensor: Any, message: str, cls: type[Exception] = RuntimeError, name: str = ""
+) -> Exception:
     with values.unobserved():
         origin = host.origin_of(tensor) or host.Origin()
         place = frames.frame_at(*origin[:3]) if origin.file else None
         device = str(marks.device_of(tensor) or "cpu")
-        name, is_attribute = _name(tensor)
+        name, is_attribute = (name, False) if name else _name(tensor)
         found = Misplaced(name, values.look(tensor), device, place, origin.how, is_attribute)
     raised = rule_error(cls, message)
     raised.misplaced = found  # type: ignore[attr-defined]
@@ -55,7 +57,7 @@ def _held() -> Iterator[tuple[str, Any, bool, bool]]:
         if isinstance(owner, torch.nn.Module):
             yield from _of_model(owner)
         elif isinstance(owner, torch.optim.Optimizer):
-            for state in owner.state.values():
+            for state in getattr(owner, "state", {}).values():
                 for key, value in state.items() if isinstance(state, dict) else ():
                     yield f"the optimizer's {key}", value, False, False
     for frame in frames.running_user_frames():
@@ -73,6 +75,8 @@ def _held() -> Iterator[tuple[str, Any, bool, bool]]:
 
 
 def _of_model(model: Any, name: str = "") -> Iterator[tuple[str, Any, bool, bool]]:
+    if "_modules" not in vars(model):  # its constructor has only begun
+        return
     while type(model).__module__.startswith("torch.") and "module" in model._modules:
         model = model.module
     for path, layer in model.named_modules(prefix=name or type(model).__name__):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import backend_registration
 
-from . import api, marks, mode
+from . import api, marks, transfers
 
 
 def require_support() -> None:
@@ -28,6 +28,6 @@ def register() -> None:
     module.amp.autocast = lambda enabled=True, **options: torch.autocast("npu", enabled=enabled)
     module.amp.GradScaler = functools.partial(torch.amp.GradScaler, "npu")
     backend_registration._setup_privateuseone_for_python_backend("npu", module)
-    torch.Tensor.npu = mode.move
+    torch.Tensor.npu = transfers.move
     torch.Tensor.is_npu = property(lambda tensor: marks.device_of(tensor) is not None)
     torch.nn.Module.npu = lambda self, device=None: self._apply(lambda t: t.npu(device))

@@ -15,7 +15,7 @@ from ....core.patching import Call, Patch, replace, wrap
 from ....devices.context import context, rule_error
 from ....introspect import values
 from .. import backends
-from . import api, arrivals, host, left_behind, marks, mode
+from . import api, arrivals, computing, host, left_behind, marks, questions
 
 _DIST, _C10D, _MESH = (f"torch.distributed{n}" for n in ("", ".distributed_c10d", ".device_mesh"))
 _DDP = "nn.parallel.DistributedDataParallel"
@@ -44,7 +44,7 @@ def _with_group(make: Call) -> Call:
             except TypeError:  # torch words a wrong call itself
                 return real(*args, **kwargs)
             if torch.distributed.is_initialized():
-                make(bound.arguments, mode.is_torch(sys._getframe()))
+                make(bound.arguments, questions.is_torch(sys._getframe()))
             return real(*bound.args, **bound.kwargs)
 
         return patching.wrapping(original, call)
@@ -56,7 +56,7 @@ def _refuse_cpu_tensors(arguments: dict[str, Any], is_from_torch: bool) -> None:
     if is_from_torch or backends.serves_cpu(arguments.get("group")) or not host.is_trusted():
         return
     with values.unobserved():
-        tensors = mode.tensors_in(arguments.values())
+        tensors = computing.tensors_in(arguments.values())
         on_cpu = next((tensor for tensor in tensors if host.origin_of(tensor)), None)
     if on_cpu is not None:
         raise left_behind.error(on_cpu, _NO_CPU_BACKEND)
@@ -161,16 +161,17 @@ def _ddp(real: Call, self: Any, module: Any, *args: Any, **kwargs: Any) -> None:
     target = api.note_named(devices[0]) if devices else None
     ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
     with values.unobserved():
-        weights = [weight for name, weight in module.named_parameters() if name not in ignored]
-        on_cpu = next((weight for weight in weights if host.origin_of(weight)), None)
-        is_mixed = any(map(marks.device_of, weights))
+        weights = {name: p for name, p in module.named_parameters() if name not in ignored}
+        on_cpu = next((name for name, weight in weights.items() if host.origin_of(weight)), None)
+        is_mixed = any(map(marks.device_of, weights.values()))
     is_for_nccl = torch.distributed.is_initialized() and not backends.serves_cpu(
         kwargs.get("process_group")
     )
     if on_cpu is not None and host.is_trusted() and (target or is_mixed or is_for_nccl):
         message = "DistributedDataParallel got a module with parameters on the CPU: "
         message += "it must be on the device" if target or is_mixed else _NO_CPU_BACKEND
-        raise left_behind.error(on_cpu, message, ValueError if target or is_mixed else RuntimeError)
+        cls = ValueError if target or is_mixed else RuntimeError
+        raise left_behind.error(weights[on_cpu], message, cls, f"{type(module).__name__}.{on_cpu}")
     real(self, module, **{**kwargs, "device_ids": None, "output_device": None})
     setattr(self, _INPUTS_GO_TO, target)
 

@@ -8,7 +8,7 @@ import torch
 
 from ....core.patching import Call, Patch, replace, wrap
 from ....devices.context import context
-from . import api, marks, mode
+from . import api, computing, marks
 
 _BEFORE_THE_CPU = 5  # torch.load asks its handlers in order; the CPU's has 10
 
@@ -20,7 +20,7 @@ def _autocast(real: Call, self: Any, device_type: str, *args: Any, **kwargs: Any
         return
     real(self, "cpu", enabled=False)
     if kwargs.get("enabled", True):
-        mode.note_autocast()
+        computing.note_autocast()
 
 
 def _storage_to_device(storage: Any, device: Any = None, *args: Any, **kwargs: Any) -> Any:

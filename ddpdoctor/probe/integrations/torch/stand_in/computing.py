@@ -1,0 +1,180 @@
+"""Run an operation on the CPU, and work out where its result would be."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+import torch.utils._device
+
+from ....core.patching import Call
+from ....devices.context import context, rule_error
+from . import host, left_behind, marks, mixing
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Tensor = torch.Tensor
+
+# They read what a tensor knows of itself, and need no device context.
+_DESCRIBING_NAMES = (
+    "__get__ __set__ __len__ __hash__ size dim numel stride element_size storage_offset data_ptr "
+    "is_contiguous is_floating_point is_complex is_conj is_neg is_shared untyped_storage storage "
+    "nelement ndimension requires_grad_ register_hook __reduce_ex__ __dir__ is_inference "
+    "_has_compatible_shallow_copy_type share_memory_"
+)
+# Their tensor arguments are sizes or values; without `device=`, the result is on the CPU.
+_FACTORY_NAMES = "arange linspace logspace zeros ones empty full eye rand randn randint randperm"
+_DESCRIBING, _FACTORIES = set(_DESCRIBING_NAMES.split()), set(_FACTORY_NAMES.split())
+# Of other functions, such as an extension's, it is not known where their results are.
+TORCHS_MODULES = (
+    None, "torch", "torch._tensor", "torch.functional", "torch.nn.functional", "torch._C._nn",
+    "torch._C._linalg", "torch._C._fft", "torch._C._special",
+)  # fmt: skip
+_INDEXING = ("__getitem__", "__setitem__")
+_CONVERTERS = ("tensor", "as_tensor", "asarray")
+_LOW_PRECISION = (torch.float16, torch.bfloat16)
+_NO_CPU_KERNEL = re.compile(r"not implemented for '(Half|BFloat16)'")
+_MIXED_TYPES = re.compile(r"dtype|scalar type|should be the same")
+# Mixed precision is slow on CPUs, so it is off. Once the job has asked for it, an operation that
+# autocast would have made to fit is repeated in float32.
+_autocast: list[bool] = []
+
+
+def note_autocast() -> None:
+    _autocast[:] = [True]
+
+
+def tensors_in(items: Any) -> list[Any]:
+    found = []
+    for item in items:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple)) and item and isinstance(item[0], (Tensor, list)):
+            found += tensors_in(item)
+    return found
+
+
+def mark_of(tensor: Any) -> Any:
+    return marks.read(marks.storage_of(tensor))
+
+
+def where(tensor: Any) -> Any:
+    return mark_of(tensor) or (mixing.CPU if host.origin_of(tensor) else None)
+
+
+def compute(func: Call, args: Args, kwargs: Kwargs) -> Any:
+    """Mark a result with its inputs' device. In doubt it stays unmarked, which raises no alarm."""
+    name = getattr(func, "__name__", "")
+    if name in _DESCRIBING and name != "__get__":
+        return func(*args, **kwargs)
+    items = (*args, *kwargs.values()) if kwargs else args
+    inputs = list(mixing.tensors_in(items)) if name in _INDEXING else tensors_in(items)
+    storages = [marks.storage_of(tensor) for tensor in inputs]
+    device = source = None
+    is_mixed = False
+    for tensor, storage in zip(inputs, storages):
+        mark = marks.read(storage)
+        is_mixed = is_mixed or mark is None or (device is not None and mark != device)
+        if mark is not None and (source is None or not source.dim()):
+            device, source = mark, tensor
+    is_torchs = getattr(func, "__module__", None) in TORCHS_MODULES
+    if source is None:
+        result = func(*args, **kwargs)
+        if is_torchs:
+            _note_on_host(result, inputs, storages)
+        return result
+    if name != "__get__":
+        context.use(source)
+    if is_mixed and is_torchs and host.is_trusted():
+        _refuse_mixing(name, args, kwargs)
+    result = _run(func, args, kwargs)
+    if name in _FACTORIES or (name in _CONVERTERS and args and not isinstance(args[0], Tensor)):
+        host.note(result, host.here())
+    elif not is_mixed or _is_result_on_device(name, source, inputs):
+        for output in tensors_in((result,)):
+            storage = marks.storage_of(output)
+            if marks.read(storage) is None and not any(storage is s for s in storages):
+                marks.write(storage, device)
+    return result
+
+
+def _is_result_on_device(name: str, source: Any, inputs: list[Any]) -> bool:
+    """Of a call that may take tensors from both sides."""
+    if source is inputs[0]:
+        return name != "grad"
+    is_mere_number = not (source.dim() or source.is_floating_point())
+    return not is_mere_number and not (inputs[0].dim() and host.origin_of(inputs[0]))
+
+
+def _note_on_host(result: Any, inputs: list[Any], storages: list[Any]) -> None:
+    outputs = tensors_in((result,))
+    if not outputs:
+        return
+    origins = [marks.read_host(storage) for storage in storages]
+    if all(origins) and all(map(host.is_plain, inputs)):
+        for output in outputs:
+            host.note(output, origins[0] if origins else host.here())
+
+
+def _refuse_mixing(name: str, args: Args, kwargs: Kwargs) -> None:
+    if (found := mixing.refusal(name, args, kwargs, where)) is not None:
+        odd, device = found
+        raise left_behind.error(
+            odd,
+            "Expected all tensors to be on the same device, but found at least two devices, "
+            f"{device} and {where(odd)}! (in {name.strip('_')})",
+        )
+
+
+def gradient(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
+    """A gradient is where its tensor is, whichever tensor autograd made it from."""
+    gradient, owner = func(*args), marks.storage_of(args[0])
+    if gradient is not None:
+        marks.write(marks.storage_of(gradient), marks.read(owner))
+        host.note(gradient, host.origin_of(args[0]))
+    return gradient
+
+
+def attention(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
+    """DTensor cannot shard the CPU's fused kernel."""
+    if not args or type(args[0]).__name__ != "DTensor":
+        return compute(func, args, kwargs)
+    from torch.distributed.tensor.experimental import implicit_replication
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    with sdpa_kernel(SDPBackend.MATH), implicit_replication():  # that makes a plain mask
+        return compute(func, args, kwargs)
+
+
+def pack(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
+    """Packed sequences keep their lengths on the CPU."""
+    device = mark_of(args[1])
+    if device is not None and func is torch._pack_padded_sequence:
+        message = f"'lengths' argument should be a 1D CPU int64 tensor, but got 1D {device} tensor"
+        raise rule_error(RuntimeError, message)
+    data, lengths = func(*args, **kwargs)
+    marks.write(marks.storage_of(data), mark_of(args[0]))
+    host.note(data, host.origin_of(args[0]))
+    host.note(lengths, host.here())
+    return data, lengths
+
+
+def _run(func: Call, args: Args, kwargs: Kwargs) -> Any:
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError as error:
+        is_autocast = _autocast and _MIXED_TYPES.search(str(error))
+        low = [t.dtype for t in tensors_in((*args, *kwargs.values())) if t.dtype in _LOW_PRECISION]
+        is_in_place = getattr(func, "__name__", "").endswith("_")
+        if not low or is_in_place or not (is_autocast or _NO_CPU_KERNEL.search(str(error))):
+            raise
+    result = func(*_widened(args), **{name: _widened(value) for name, value in kwargs.items()})
+    is_float = isinstance(result, Tensor) and result.is_floating_point()
+    return result.to(low[0]) if is_float and not is_autocast else result
+
+
+def _widened(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_widened, value))
+    return value.float() if isinstance(value, Tensor) and value.dtype in _LOW_PRECISION else value
