@@ -66,11 +66,12 @@ MIXING = """
         g[i]; g[mask]; G[i, gi]; c[gi[0]]; c[: gi[1]]; c.repeat(gi[1]); g.masked_fill(g > 0, number)
         g.clone().copy_(c); c.clone().copy_(g); assigned(G, 0, c); assigned(c, slice(2), g[:2])
         assigned(g, i, g[:2]); assigned(g, mask, number); c.view_as(g) + c; c.to(g) + g; c.type_as(g) + g
-        g.new_tensor([1.0]) + g; torch.zeros_like(g) + g; torch.ones(3, device=g.device) + g
+        g[gi.histc(2, 0, 1)] + g[:2]; g.new_tensor([1.0]) + g; torch.zeros_like(g) + g; torch.ones(3, device=g.device) + g
         packed(); offloaded(); F.ctc_loss(G[:, None].log_softmax(2), gi[None, 1:], i[1:] + 2, i[1:])
         nn.LazyLinear(3).cuda()(g); nn.DataParallel(nn.Linear(3, 3), [0])(C) + G; nn.Linear(3, 3).to(g)(g)
         torch.distributions.Normal(0.0, 1.0).log_prob(g); g + reloaded(g); torch.eye(3).to_sparse().cuda() @ G
         resumed(torch.optim.Adam, True); resumed(torch.optim.AdamW, True, fused=True)
+        resumed(torch.optim.AdamW, True, capturable=True); resumed(torch.optim.RMSprop, True, capturable=True)
         resumed(torch.optim.AdamW, True, foreach=True); g.cpu().type(torch.LongTensor) + c
         torch.jit.trace(lambda x: x + 1, g)(g).to(g.device) + g; torch.ones(3, device=torch.from_dlpack(g).device) + g
     '''

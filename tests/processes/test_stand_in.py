@@ -95,6 +95,7 @@ def test_the_usual_gpu_code_runs_unchanged(job):
         torch.cuda.manual_seed_all(0)
         torch.cuda.set_rng_state_all(torch.cuda.get_rng_state_all())
         assert torch.cuda.get_device_properties(0).total_memory > torch.cuda.max_memory_allocated()
+        assert torch.cuda.get_device_properties(0).memory_clock_rate > 0
         assert torch.accelerator.current_accelerator().type == "cuda"
         torch.accelerator.set_device_index(1)
         assert torch.ones(1).cuda().device == torch.device(1) == torch.device("cuda", 1)
@@ -143,6 +144,8 @@ def test_the_usual_gpu_code_runs_unchanged(job):
         assert seen == [0]
         torch.set_default_tensor_type("torch.cuda.FloatTensor")
         assert torch.zeros(1).is_cuda
+        torch.set_default_tensor_type(torch.DoubleTensor)
+        assert torch.zeros(1).type() == "torch.DoubleTensor"
     """).check()
     result.assert_ran_to_its_end()
     result.assert_passes()

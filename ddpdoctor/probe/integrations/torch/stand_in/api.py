@@ -45,11 +45,19 @@ _cuda_as_it_was: dict[str, Any] = {}
 
 
 class Properties:
+    """An A100's, apart from the name."""
+
     def __init__(self) -> None:
         self.name = f"ddpdoctor's stand-in for {context.kind.upper()}"
         self.major, self.minor, self.total_memory = 8, 0, _MEMORY
         self.multi_processor_count, self.max_threads_per_multi_processor = 108, 2048
         self.warp_size, self.is_integrated, self.is_multi_gpu_board = 32, 0, 0
+        self.clock_rate, self.memory_clock_rate, self.memory_bus_width = 1410000, 1593000, 5120
+        self.L2_cache_size, self.regs_per_multiprocessor = 40 << 20, 65536
+        self.shared_memory_per_block, self.shared_memory_per_block_optin = 48 << 10, 163 << 10
+        self.shared_memory_per_multiprocessor, self.max_threads_per_block = 164 << 10, 1024
+        self.pci_domain_id, self.pci_bus_id, self.pci_device_id = 0, 0, 0
+        self.gcnArchName = self.name
         self.uuid = "00000000-0000-0000-0000-000000000000"
 
     def __repr__(self) -> str:

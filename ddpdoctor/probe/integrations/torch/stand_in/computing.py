@@ -147,6 +147,15 @@ def attention(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
         return compute(func, args, kwargs)
 
 
+def histogram(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
+    """CUDA's takes integers too, and mixtures of experts count their tokens with it."""
+    if not args or args[0].is_floating_point() or mark_of(args[0]) is None:
+        return compute(func, args, kwargs)
+    counts = func(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
+    marks.write(marks.storage_of(counts), mark_of(args[0]))
+    return counts
+
+
 def pack(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
     """Packed sequences keep their lengths on the CPU."""
     device = mark_of(args[1])

@@ -78,6 +78,8 @@ _SPECIAL: dict[Any, Call] = {
     Tensor.is_cpu.__get__: questions.answering(lambda device: False),
     Tensor.get_device: questions.answering(lambda device: device.index),
     Tensor.grad.__get__: computing.gradient,
+    torch.histc: computing.histogram,
+    Tensor.histc: computing.histogram,
     torch._pack_padded_sequence: computing.pack,
     torch._pad_packed_sequence: computing.pack,
     torch.nn.functional.scaled_dot_product_attention: computing.attention,

@@ -58,10 +58,16 @@ def _generator_class(real: Any) -> Any:
 def _default_tensor_type(real: Call, wanted: Any) -> None:
     name = wanted if isinstance(wanted, str) else f"{wanted.__module__}.{wanted.__name__}"
     is_on_device = f".{context.kind}." in name
-    real(name.replace(f".{context.kind}.", "."))
+    # Not through `real`, which needs the native class that `arrivals` has replaced.
+    torch.set_default_dtype(getattr(torch, name.rpartition(".")[2]).dtype)
     torch.set_default_device(context.kind if is_on_device else None)
 
 
+def _with_the_cpu(real: Call, *args: Any, **kwargs: Any) -> list[str]:
+    return [*real(*args, **kwargs), "cpu"]
+
+
+_CAPTURABLE = "adadelta adam adamax asgd nadam radam rmsprop rprop"
 PATCHES = [
     # A job that asks for flash attention turns off the one kernel that the CPU always has.
     wrap("torch._C", "_set_sdp_use_math", lambda real, is_enabled: real(True)),
@@ -69,6 +75,11 @@ PATCHES = [
     wrap("torch", "amp.GradScaler.__init__", api.on_cpu(1, "device")),
     wrap("torch", "Tensor.record_stream", lambda real, tensor, stream: context.use(tensor)),
     wrap("torch", "set_default_tensor_type", _default_tensor_type),
+    # The optimizers import it by name as torch loads, and ask it where `capturable` works.
+    *(
+        wrap(f"torch.optim.{name}", "_get_capturable_supported_devices", _with_the_cpu)
+        for name in _CAPTURABLE.split()
+    ),
     Patch("torch", "devices in checkpoints", _patch_checkpoints),
     replace("torch", "Generator", _generator_class),
 ]
