@@ -97,10 +97,10 @@ class Plan(Value):
     may_ask_for_launcher: bool = False
     # End the attempt if a launch line has more ranks than run here, to try those first.
     stops_at_large_launch: bool = False
-    # The script starts more ranks than this machine has devices.
+    # The script needs more devices than this machine has.
     needs_stand_in: bool = False
-    # The script cannot do with the two devices that the stand-in offers by default.
-    has_one_device: bool = False
+    # How many the stand-in offers, where the script cannot do with the default.
+    devices: int = 0
     # The script cannot do without a library of kernels that was hidden from it.
     shows_kernels: bool = False
     # A later stage of a shell script needs what an earlier one makes by training.

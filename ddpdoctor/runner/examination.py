@@ -17,7 +17,7 @@ from ..evidence.scan import BadSample, ScanEnded
 from ..evidence.view import Evidence
 from ..paths import place_text
 from ..protocol.plan import Plan, RunFolder
-from ..protocol.seat import DEFAULT_RANKS
+from ..protocol.seat import DEFAULT_RANKS, USUAL_NODE
 from . import attempt, attribution, real_size
 from .attempt import Attempt, Observer
 from .machine import guard_obstacle
@@ -45,7 +45,8 @@ class Examination:
         if self._needs_launcher(last):
             self._ranks = self._plan.nproc or DEFAULT_RANKS
             last = self._attempt(f"the script needs a launcher; starting {self._ranks} ranks")
-        last = self._with_kernels(self._with_one_device(self._with_enough_devices(last)))
+        last = self._with_a_full_node(self._with_enough_devices(last))
+        last = self._with_kernels(self._with_one_device(last))
         last = self._through_the_stages(self._at_real_size(last))
         last = self._without_stand_in(self._confirm(self._complete(last)))
         self._reject_wrong_use(last)
@@ -139,16 +140,33 @@ class Examination:
         self._plan.needs_stand_in = True
         return self._attempt("it starts more ranks than there are devices; using the stand-in")
 
+    def _with_a_full_node(self, last: Attempt) -> Attempt:
+        """Without a launcher, only the script knows how many devices it needs."""
+        found = real_size.devices_turned_down(last)
+        if found is None or not self._can_retry(last):
+            return last
+        why = f"it may need more devices; offering {USUAL_NODE}"
+        again = self._attempt(why, needs_stand_in=True, devices=USUAL_NODE)
+        if real_size.is_same(last.crash, again.crash) or not real_size.has_taken_devices(again):
+            return last
+        if not found.simulated:  # the cure must be their number, and not the stand-in
+            why = "trying the stand-in with as many devices as this machine has"
+            control = self._attempt(why, needs_stand_in=True, devices=found.count)
+            if not real_size.is_same(last.crash, control.crash):
+                return last
+        self._plan.needs_stand_in, self._plan.devices = True, USUAL_NODE
+        return again
+
     def _with_one_device(self, last: Attempt) -> Attempt:
         """That a job without a launcher has two devices is our choice."""
         has_counted = any(seen.was_counted and seen.count > 1 for seen in last.of(Accelerator))
         is_suspect = has_counted and attribution.may_come_from_stand_in(last)
         if not is_suspect or last.of(Launched) or not self._can_retry(last):
             return last
-        again = self._attempt("trying again with one device", has_one_device=True)
+        again = self._attempt("trying again with one device", devices=1)
         if again.is_cut_off or attribution.may_come_from_stand_in(again):
             return last
-        self._plan.has_one_device = True
+        self._plan.devices = 1
         return again
 
     def _with_kernels(self, last: Attempt) -> Attempt:

@@ -9,8 +9,9 @@ from __future__ import annotations
 from ..evidence.base import Attribution, Basis
 from ..evidence.devices import Accelerator
 from ..evidence.job import AnswerMadeUp, Crash, Finished, Launched, Rendezvous
-from ..evidence.loaders import Loader, LoaderBuilt
+from ..evidence.loaders import Loader, LoaderBuilt, LoaderTaken
 from ..evidence.rehearsal import Collective, FileUse, LoopEnded, Reached, RealShares, Stepped
+from ..protocol.seat import USUAL_NODE
 from .attempt import Attempt
 from .attribution import lacks_what_the_job_writes
 
@@ -35,6 +36,26 @@ def has_left_at_once(attempt: Attempt) -> bool:
     has_counted = any(seen.was_counted for seen in attempt.of(Accelerator))
     has_ended = attempt.end.how in ("exited", "done") and not attempt.crash
     return is_shrunk(attempt) and has_counted and has_ended and not has_begun(attempt)
+
+
+def has_taken_devices(attempt: Attempt) -> bool:
+    return bool(attempt.of(Launched)) or any(seen.initialised for seen in attempt.of(Accelerator))
+
+
+def devices_turned_down(attempt: Attempt) -> Accelerator | None:
+    """Those that a script without a launcher may have found too few, as it gave up unstarted."""
+    seen, crash = attempt.of(Accelerator), attempt.crash
+    if not seen or seen[-1].count >= USUAL_NODE or has_taken_devices(attempt):
+        return None
+    has_counted = any(each.was_counted for each in seen)
+    if crash is None:
+        has_left = attempt.end.how in ("exited", "done") and not has_begun(attempt)
+        return seen[-1] if has_left and has_counted else None
+    is_own = crash.main and crash.kind not in ("target", "arguments", "stdin")
+    has_started = bool(attempt.of(Stepped) or attempt.of(LoaderTaken))
+    # Only the stand-in notices being counted.
+    is_suspect = is_own and not has_started and (has_counted or not seen[-1].simulated)
+    return seen[-1] if is_suspect else None
 
 
 def may_come_from_shrinking(attempt: Attempt) -> bool:

@@ -64,7 +64,8 @@ class Rehearsal(Examination):
     @property
     def _setting(self) -> tuple[object, ...]:
         plan = self._plan
-        return plan.accelerator, plan.needs_stand_in, plan.shows_kernels, plan.at_real_size
+        devices = plan.accelerator, plan.needs_stand_in, plan.devices
+        return devices, plan.shows_kernels, plan.at_real_size
 
     def _follow_up(self, last: Attempt, machine: Machine) -> None:
         has_last_rank = self._plan.at_real_size and not self._plan.second_rank
@@ -145,7 +146,8 @@ class Rehearsal(Examination):
             return
         self._observer.on_retry("running it again on the checkpoint that it wrote")
         plan, target = replace(self._plan, side_run="resume"), self._target
-        plan.has_one_device, plan.shows_kernels = first.has_one_device, first.shows_kernels
+        plan.devices, plan.needs_stand_in = first.devices, first.needs_stand_in
+        plan.shows_kernels = first.shows_kernels
         plan.idle_timeout = min(plan.idle_timeout, result.seconds + plan.busy_timeout)
         target = replace(target, arguments=[*target.arguments, *self._resume_arguments])
         resumed = self._side_attempt(plan, target, folder)

@@ -132,3 +132,31 @@ def test_ranks_that_spin_as_they_wait_for_each_other_are_deadlocked(job):
     """
     finding = on_two_ranks(job, script, AS_IF_REAL + HEADER).finding("collective-mismatch")
     assert finding["title"] == "the ranks wait for each other in different calls"
+
+
+@needs_no_gpu
+@pytest.mark.parametrize(
+    ("giving_up", "header"),
+    [("raise ValueError('too few')", ""), ("sys.exit()", ""), ("raise ValueError", AS_IF_REAL)],
+    ids=["error", "exit", "real"],
+)
+def test_a_script_without_a_launcher_that_needs_more_devices_gets_them(job, giving_up, header):
+    script = f"""
+        if torch.cuda.device_count() < 4:
+            {giving_up}
+        torch.ones(1, device="cuda:3", requires_grad=True).sum().backward()
+    """
+    job.write("train.py", script, header + HEADER)
+    result = job.rehearse()
+    result.assert_passes()
+    assert result.report["run"]["devices"] == "a stand-in for CUDA"
+
+
+def test_a_crash_beside_a_real_device_that_only_the_stand_in_cures_is_reported(job):
+    script = """
+        if not torch.cuda.get_arch_list()[:1] == ["sm_80"]:
+            raise ValueError("built for another card")
+        torch.ones(1, device="cuda", requires_grad=True).sum().backward()
+    """
+    job.write("train.py", script, AS_IF_REAL + HEADER)
+    assert job.rehearse().alarms() == ["script-crash"]

@@ -34,7 +34,7 @@ def _start(kind: DeviceKind, torch: Any) -> None:
         npu_backend.require_support()
     is_first = not context.simulated
     count = process.seat.devices or process.plan.nproc or DEFAULT_RANKS
-    context.adopt(kind, 1 if process.plan.has_one_device else count, mode)
+    context.adopt(kind, process.plan.devices or count, mode)
     events.stand_in_started.emit()
     if kind == "npu":
         api.withdraw_as_cuda()
