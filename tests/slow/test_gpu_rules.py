@@ -34,6 +34,10 @@ def test_nccl_refuses_the_cpu_and_other_groups_do_not(job):
         dist.all_reduce(torch.ones(1), group=slow)
         dist.all_reduce(torch.ones(1), group=both)
         dist.monitored_barrier(slow)
+        count, share = torch.tensor([1 + 3 * rank]).cuda(), torch.zeros(1).long().cuda()
+        dist.reduce_scatter_tensor(share, count.repeat(2), dist.ReduceOp.AVG)
+        dist.all_reduce(count, op=dist.ReduceOp.AVG, async_op=True).wait()
+        assert count == share == 2
         dist.all_gather_object([None, None], rank)
         DDP(torch.nn.Linear(2, 1).cuda(), device_ids=[rank])(torch.ones(2)).sum().backward()
         for call in (dist.monitored_barrier, lambda: DDP(torch.nn.Linear(2, 1))):

@@ -12,6 +12,7 @@ import torch
 
 from ....core import patching
 from ....core.patching import Call, Patch, replace, wrap
+from ....core.process import process
 from ....devices.context import context, rule_error
 from ....introspect import values
 from .. import backends
@@ -26,6 +27,7 @@ _OF_TENSORS = (
     "all_reduce broadcast reduce gather scatter all_gather reduce_scatter all_to_all "
     f"all_to_all_single send recv isend irecv {_INTO_ONE_TENSOR}"
 )
+_REDUCING = "all_reduce reduce reduce_scatter reduce_scatter_tensor reduce_scatter_single"
 _OF_OBJECTS = "all_gather_object gather_object broadcast_object_list scatter_object_list"
 _NO_CPU_BACKEND = "No backend type associated with device type cpu"
 # Where a wrapper keeps the device that it moves its inputs to.
@@ -99,13 +101,36 @@ def _flattened(real: Call, /, *args: Any, **kwargs: Any) -> Any:
     return real(*(tensor.reshape(-1) for tensor in args[:2]), *args[2:], **kwargs)
 
 
+def _averaging(original: Call) -> Call:
+    """NCCL averages any type. gloo takes no integers, and in older versions nothing."""
+    dist, signature = torch.distributed, inspect.signature(original)
+
+    def call(real: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if not any(value is dist.ReduceOp.AVG for value in (*args, *kwargs.values())):
+            return real(*args, **kwargs)
+        arguments = signature.bind(*args, **kwargs).arguments
+        result, group = next(iter(arguments.values())), arguments.get("group")
+        is_native = result.is_floating_point() and torch.__version__ >= (2, 13)
+        if is_native or process.plan.makes_up_peers or not backends.serves_devices(group):
+            return real(*args, **kwargs)
+        work = real(**{**arguments, "op": dist.ReduceOp.SUM})
+        if work is not None:
+            work.wait()
+        rounding = None if result.is_floating_point() else "trunc"
+        result.detach().div_(dist.get_world_size(group), rounding_mode=rounding)
+        return work
+
+    return patching.wrapping(original, call)
+
+
 def _mesh_on_cpu(position: int) -> Call:
     substitute = api.on_cpu(position, "device_type")
 
     def call(real: Call, *args: Any, **kwargs: Any) -> Any:
+        # The job may read the mesh's `device_type` back, and torch's own default is "cpu" here.
+        host.note_substitute()
         if marks.named_by(args[position] if args[position:] else kwargs.get("device_type")) is None:
             return real(*args, **kwargs)
-        host.note_substitute()  # the job may read the mesh's `device_type` back
         mesh = substitute(real, *args, **kwargs)
         # A mesh chooses the rank's device, if the job has not used one yet.
         if not context.initialised or torch.__version__ < (2, 8):
@@ -211,6 +236,7 @@ _SHARDED = f"{_DIST}.fsdp._fully_shard._fsdp_state"
 PATCHES = [
     wrap(_C10D, "barrier", _barrier, also_in=_DIST),
     *(wrap(_C10D, name, _flattened, also_in=_DIST) for name in _INTO_ONE_TENSOR.split()),
+    *(_collective(name, _averaging) for name in _REDUCING.split()),
     *(_collective(name, _with_group(_refuse_cpu_tensors)) for name in _OF_TENSORS.split()),
     *(_collective(name, _with_group(_route_objects)) for name in _OF_OBJECTS.split()),
     _collective("monitored_barrier", _with_group(_refuse_monitoring)),
