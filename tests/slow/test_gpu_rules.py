@@ -38,6 +38,9 @@ def test_nccl_refuses_the_cpu_and_other_groups_do_not(job):
         dist.reduce_scatter_tensor(share, count.repeat(2), dist.ReduceOp.AVG)
         dist.all_reduce(count, op=dist.ReduceOp.AVG, async_op=True).wait()
         assert count == share == 2
+        uneven = [torch.zeros(size).cuda() for size in (1, 2)]
+        dist.all_gather(uneven, torch.full((2, 1) if rank else (), rank + 1.0).cuda())
+        assert torch.cat(uneven).tolist() == [1, 2, 2]
         dist.all_gather_object([None, None], rank)
         DDP(torch.nn.Linear(2, 1).cuda(), device_ids=[rank])(torch.ones(2)).sum().backward()
         for call in (dist.monitored_barrier, lambda: DDP(torch.nn.Linear(2, 1))):

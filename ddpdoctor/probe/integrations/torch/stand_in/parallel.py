@@ -12,22 +12,17 @@ import torch
 
 from ....core import patching
 from ....core.patching import Call, Patch, replace, wrap
-from ....core.process import process
 from ....devices.context import context, rule_error
 from ....introspect import values
 from .. import backends
-from . import api, arrivals, computing, host, left_behind, marks, questions
+from . import api, arrivals, computing, gloo_gaps, host, left_behind, marks, questions
 
 _DIST, _C10D, _MESH = (f"torch.distributed{n}" for n in ("", ".distributed_c10d", ".device_mesh"))
 _DDP = "nn.parallel.DistributedDataParallel"
-_INTO_ONE_TENSOR = (
-    "all_gather_into_tensor all_gather_single reduce_scatter_tensor reduce_scatter_single"
-)
 _OF_TENSORS = (
     "all_reduce broadcast reduce gather scatter all_gather reduce_scatter all_to_all "
-    f"all_to_all_single send recv isend irecv {_INTO_ONE_TENSOR}"
+    f"all_to_all_single send recv isend irecv {gloo_gaps.INTO_ONE_TENSOR}"
 )
-_REDUCING = "all_reduce reduce reduce_scatter reduce_scatter_tensor reduce_scatter_single"
 _OF_OBJECTS = "all_gather_object gather_object broadcast_object_list scatter_object_list"
 _NO_CPU_BACKEND = "No backend type associated with device type cpu"
 # Where a wrapper keeps the device that it moves its inputs to.
@@ -90,37 +85,6 @@ def _barrier(real: Call, *args: Any, device_ids: Any = None, **kwargs: Any) -> A
         context.bind()
         api.note_named(device_ids[0])
     return real(*args[:2], **kwargs)
-
-
-def _flattened(real: Call, /, *args: Any, **kwargs: Any) -> Any:
-    """NCCL takes any shapes with the right number of elements; gloo is stricter."""
-    names = [
-        name for name in ("output_tensor", "output", "input_tensor", "input") if name in kwargs
-    ]
-    kwargs.update({name: kwargs[name].view(-1) for name in names})
-    return real(*(tensor.reshape(-1) for tensor in args[:2]), *args[2:], **kwargs)
-
-
-def _averaging(original: Call) -> Call:
-    """NCCL averages any type. gloo takes no integers, and in older versions nothing."""
-    dist, signature = torch.distributed, inspect.signature(original)
-
-    def call(real: Call, /, *args: Any, **kwargs: Any) -> Any:
-        if not any(value is dist.ReduceOp.AVG for value in (*args, *kwargs.values())):
-            return real(*args, **kwargs)
-        arguments = signature.bind(*args, **kwargs).arguments
-        result, group = next(iter(arguments.values())), arguments.get("group")
-        is_native = result.is_floating_point() and torch.__version__ >= (2, 13)
-        if is_native or process.plan.makes_up_peers or not backends.serves_devices(group):
-            return real(*args, **kwargs)
-        work = real(**{**arguments, "op": dist.ReduceOp.SUM})
-        if work is not None:
-            work.wait()
-        rounding = None if result.is_floating_point() else "trunc"
-        result.detach().div_(dist.get_world_size(group), rounding_mode=rounding)
-        return work
-
-    return patching.wrapping(original, call)
 
 
 def _mesh_on_cpu(position: int) -> Call:
@@ -235,8 +199,7 @@ _FSDP = f"{_DIST}.fsdp.fully_sharded_data_parallel"
 _SHARDED = f"{_DIST}.fsdp._fully_shard._fsdp_state"
 PATCHES = [
     wrap(_C10D, "barrier", _barrier, also_in=_DIST),
-    *(wrap(_C10D, name, _flattened, also_in=_DIST) for name in _INTO_ONE_TENSOR.split()),
-    *(_collective(name, _averaging) for name in _REDUCING.split()),
+    *gloo_gaps.PATCHES,
     *(_collective(name, _with_group(_refuse_cpu_tensors)) for name in _OF_TENSORS.split()),
     *(_collective(name, _with_group(_route_objects)) for name in _OF_OBJECTS.split()),
     _collective("monitored_barrier", _with_group(_refuse_monitoring)),
