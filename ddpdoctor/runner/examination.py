@@ -178,9 +178,9 @@ class Examination:
             return last
         why = "it may need a library of GPU kernels; no longer hiding them"
         again = self._attempt(why, shows_kernels=True)
-        if real_size.is_same(last.crash, again.crash) or len(again.of(Stepped)) < len(
-            last.of(Stepped)
-        ):
+        # The line that imports it may now fail for want of something else.
+        is_same = again.crash and again.crash.failure.headline == last.crash.failure.headline
+        if is_same or len(again.of(Stepped)) < len(last.of(Stepped)):
             return last
         self._plan.shows_kernels = True
         return again

@@ -167,3 +167,11 @@ def test_a_crash_beside_a_real_device_that_only_the_stand_in_cures_is_reported(j
     """
     job.write("train.py", script, AS_IF_REAL + HEADER)
     assert job.rehearse().alarms() == ["script-crash"]
+
+
+@needs_no_gpu
+def test_a_broken_library_of_kernels_is_not_reported_as_missing(job):
+    job.write("site-packages/apex/__init__.py", "import what_it_needs")
+    job.environment["PYTHONPATH"] = str(job.folder / "site-packages")
+    result = job.script("import apex").check()
+    assert "what_it_needs" in result.stdout and "named 'apex'" not in result.stdout
