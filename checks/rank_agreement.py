@@ -80,6 +80,8 @@ def unused_parameters(evidence: Evidence) -> Iterator[Finding]:
 def _batches_by_rank(evidence: Evidence, view: LoaderView) -> dict[int, int]:
     if view.facts.real_batches:
         return dict(enumerate(view.facts.real_batches))
+    if len({count for _, count in view.facts.batches_seen}) > 1:
+        return dict(view.facts.batches_seen)
     counts = {rank: facts.epoch_batches for rank, facts in view.ranks.items()}
     results = deliveries.own_cells(view) if view.facts.stream else []
     shortest = min((result.batches for result in results if result.exhausted), default=math.inf)

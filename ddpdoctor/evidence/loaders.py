@@ -94,6 +94,8 @@ class Loader(Record):
     epoch_batches: int | None = None
     # For each rank of the real job, where that has more and they can be worked out.
     real_batches: list[int] | None = None
+    # Pairs of a rank and its number of batches, for those that ran at the real size.
+    batches_seen: list[tuple[int, int]] = field(default_factory=list)
     # A library shares its batches out among the ranks afterwards.
     split_later: bool = False
     # It has no samples because it was given none of the data that the job has.

@@ -279,6 +279,7 @@ class RealShares(ScriptRecord):
     key: str
     batch_size: int | None
     batches: list[int] | None
+    own_batches: int | None = None
 
 
 @dataclass

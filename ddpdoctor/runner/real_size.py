@@ -129,5 +129,18 @@ def correct_shares(loaders: list[Loader], at_real_size: Attempt) -> None:
     for facts in loaders:
         if facts.key in seen:
             facts.real_batches = seen[facts.key].batches
+            facts.batches_seen = _batches_seen(facts.key, at_real_size)
         elif is_scaled:
             facts.real_batches = None
+
+
+def _batches_seen(key: str, at_real_size: Attempt) -> list[tuple[int, int]]:
+    """A rank that has asked its made-up peers something may have evened its share out with them."""
+    answers = at_real_size.of(AnswerMadeUp)
+    return [
+        (shares.rank, shares.own_batches)
+        for shares in at_real_size.of(RealShares)
+        if shares.key == key
+        and shares.own_batches is not None
+        and not any(answer.pid == shares.pid and answer.time <= shares.time for answer in answers)
+    ]

@@ -127,3 +127,20 @@ def test_a_batch_that_shrinks_with_the_number_of_ranks_fits_their_shares(job, co
         train(DataLoader(data, 32 // ranks, sampler=DistributedSampler(data), drop_last=True))
     """
     rehearse(job, body, command).assert_passes()
+
+
+@pytest.mark.parametrize("is_evened_out", [False, True])
+def test_a_split_of_the_scripts_own_is_compared_between_the_first_and_last_rank(job, is_evened_out):
+    body = f"""
+        mine = [torch.ones(2)] * len(range(rank, 40, ranks))
+        if {is_evened_out}:
+            least = torch.tensor(len(mine))
+            dist.all_reduce(least, dist.ReduceOp.MIN)
+            mine = mine[:least]
+        for batch in DataLoader(mine):
+            train([batch])
+            dist.barrier()
+    """
+    result = rehearse(job, body)
+    assert result.alarms() == ([] if is_evened_out else ["uneven-batches"]), result
+    assert "ranks 0, 15 of 16" in result.report["run"]["real size"]

@@ -9,7 +9,7 @@ UNEVEN = """
     import contextlib
     model = DDP(nn.Linear(2, 1))
     optimizer = sgd(model)
-    mine = DataLoader(Subset(data, range(rank, {count}, 2)), {batch})
+    mine = DataLoader(Subset(data, range(rank, {count}, dist.get_world_size())), {batch})
     with {context}:
         for batch in mine:
             step(model, optimizer, batch)

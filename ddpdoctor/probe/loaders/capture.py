@@ -228,7 +228,8 @@ def _begin(tracked: TrackedLoader) -> None:
         if process.plan.side_run != "resume":
             facts.real_batches = real_ranks.batches(tracked.loader)
         if process.plan.side_run:
-            process.emit(RealShares(facts.key, facts.batch_size, facts.real_batches))
+            own = None if facts.stream else facts.epoch_batches
+            process.emit(RealShares(facts.key, facts.batch_size, facts.real_batches, own))
             return
         EXAMINERS.emit(tracked, tracked.facts)
 
