@@ -116,9 +116,10 @@ def test_fix_saves_the_run_before_any_patch(saved):
     assert doctor("report", saved, "--json", "-").checks == ["script-crash"]
 
 
-def test_attach_keeps_the_line_that_tells_waiting_from_working(saved, replay_elsewhere):
+def test_attach_keeps_what_tells_waiting_from_working(saved, replay_elsewhere):
     Path("train.py").write_text("torch.cuda.synchronize()\n")
     spinning = Sampled(10, 1, "rank", 0, "running", 6.0, 1.0, stack=crash().failure.frames)
+    spinning.is_still = spinning.has_device = True
     with mock.patch.object(attach, "sample", return_value=run_of(spinning, command="attach")):
         live = doctor("attach", "10", "--json", "-", "--evidence", saved)
     assert live.checks == ["rank-hang"]
