@@ -3,51 +3,31 @@
 from __future__ import annotations
 
 import re
-import time
 from dataclasses import replace
-from functools import partial
 
 from ..errors import WrongUse
-from ..evidence.base import Attribution, Record, ScriptRecord
-from ..evidence.devices import Accelerator
-from ..evidence.job import Crash, Finished, JobEnded, Launched, Machine, NotExamined, StageReleased
+from ..evidence.base import Attribution, ScriptRecord
+from ..evidence.job import Crash, Finished, JobEnded, Machine, NotExamined, StageReleased
 from ..evidence.loaders import Loader, LoaderBuilt, LoaderTaken, TrialEnded
-from ..evidence.rehearsal import Stepped
 from ..evidence.scan import BadSample, ScanEnded
 from ..evidence.view import Evidence
 from ..paths import place_text
-from ..protocol.plan import Plan, RunFolder
-from ..protocol.seat import DEFAULT_RANKS, USUAL_NODE
-from . import attempt, attribution, real_size
-from .attempt import Attempt, Observer
+from . import attribution, real_size
+from .attempt import Attempt
+from .fitting import Fitting
 from .machine import guard_obstacle
-from .target import Target
 
-_MAX_ATTEMPTS = 12
 # What a confirming attempt may spend in loops that were cut short before.
 _CONFIRMING_SECONDS = 60.0
 # What the programs of a shell script may spend on training, where the command is not to train.
 _STAGES_SECONDS = 180.0
 
 
-class Examination:
-    def __init__(self, target: Target, plan: Plan, observer: Observer) -> None:
-        self._target, self._plan, self._observer = target, plan, observer
-        self._ranks = plan.nproc if (plan.nproc or 0) > 1 else None
-        # From earlier attempts, whose trials still count.
-        self._kept: list[Record] = []
-        self._written: set[str] = set()
-
+class Examination(Fitting):
     def run(self, machine: Machine) -> Evidence:
         if obstacle := guard_obstacle():
             return self._not_run(machine, obstacle)
-        last = self._first_attempt()
-        if self._needs_launcher(last):
-            self._ranks = self._plan.nproc or DEFAULT_RANKS
-            last = self._attempt(f"the script needs a launcher; starting {self._ranks} ranks")
-        last = self._with_a_full_node(self._with_enough_devices(last))
-        last = self._with_kernels(self._with_one_device(last))
-        last = self._through_the_stages(self._at_real_size(last))
+        last = self._through_the_stages(self._fit(self._first_attempt()))
         last = self._without_stand_in(self._confirm(self._complete(last)))
         self._reject_wrong_use(last)
         self._follow_up(last, machine)
@@ -73,9 +53,6 @@ class Examination:
     def _first_attempt(self) -> Attempt:
         return self._attempt()
 
-    def _afterwards(self, plan: Plan, result: Attempt, folder: RunFolder) -> None:
-        """While the files that an attempt wrote are still there."""
-
     def _follow_up(self, last: Attempt, machine: Machine) -> None:
         """Once the last attempt is settled."""
         loaders = self._loaders(last)
@@ -88,149 +65,6 @@ class Examination:
 
     def _loaders(self, last: Attempt) -> list[Loader]:
         return [record for record in [*self._kept, *last.records] if isinstance(record, Loader)]
-
-    def _side_attempt(
-        self, plan: Plan, target: Target, inheriting: RunFolder | None = None
-    ) -> Attempt:
-        result = attempt.run(target, plan, self._ranks, self._observer, inheriting)
-        self._take_in(result, plan)
-        return result
-
-    def _attempt(self, why: str = "", **changes: object) -> Attempt:
-        if why:
-            self._observer.on_retry(why)
-        plan = replace(self._plan, **changes)  # type: ignore[arg-type]
-        self._plan.attempt += 1
-        result = attempt.run(
-            self._target, plan, self._ranks, self._observer, None, partial(self._afterwards, plan)
-        )
-        self._take_in(result, plan)
-        return result
-
-    def _take_in(self, result: Attempt, plan: Plan) -> None:
-        attribution.attribute_crash(result, plan)
-        if plan.makes_up_peers and not plan.side_run and self._plan.makes_up_peers:
-            real_size.attribute_without_control(result)
-        self._written.update(result.end.written)
-
-    def _deadline(self, seconds: float) -> float:
-        deadline = time.monotonic() + seconds
-        return min(deadline, self._plan.deadline or deadline)
-
-    def _can_retry(self, last: Attempt) -> bool:
-        return (
-            not (last.is_cut_off or self._observer.interrupted)
-            and self._plan.attempt < _MAX_ATTEMPTS
-        )
-
-    def _needs_launcher(self, last: Attempt) -> bool:
-        wanted = last.crash is not None and "world-size" in last.crash.suspects and last.crash.main
-        wanted = wanted and not last.of(Launched)  # it starts its ranks itself
-        return (
-            wanted and not self._ranks and self._target.can_add_launcher and self._can_retry(last)
-        )
-
-    def _with_enough_devices(self, last: Attempt) -> Attempt:
-        """Our launcher sees to that itself. A script that starts its own ranks does not."""
-        seen = last.of(Accelerator)
-        are_real = bool(seen) and not any(each.simulated for each in seen)
-        is_short = are_real and any(launch.ranks > seen[0].count for launch in last.of(Launched))
-        if not (is_short and last.crash and self._can_retry(last)):
-            return last
-        self._plan.needs_stand_in = True
-        return self._attempt("it starts more ranks than there are devices; using the stand-in")
-
-    def _with_a_full_node(self, last: Attempt) -> Attempt:
-        """Without a launcher, only the script knows how many devices it needs."""
-        found = real_size.devices_turned_down(last)
-        if found is None or not self._can_retry(last):
-            return last
-        why = f"it may need more devices; offering {USUAL_NODE}"
-        again = self._attempt(why, needs_stand_in=True, devices=USUAL_NODE)
-        if real_size.is_same(last.crash, again.crash) or not real_size.has_taken_devices(again):
-            return last
-        if not found.simulated:  # the cure must be their number, and not the stand-in
-            why = "trying the stand-in with as many devices as this machine has"
-            control = self._attempt(why, needs_stand_in=True, devices=found.count)
-            if not real_size.is_same(last.crash, control.crash):
-                return last
-        self._plan.needs_stand_in, self._plan.devices = True, USUAL_NODE
-        return again
-
-    def _with_one_device(self, last: Attempt) -> Attempt:
-        """That a job without a launcher has two devices is our choice."""
-        has_counted = any(seen.was_counted and seen.count > 1 for seen in last.of(Accelerator))
-        is_suspect = has_counted and attribution.may_come_from_stand_in(last)
-        if not is_suspect or last.of(Launched) or not self._can_retry(last):
-            return last
-        again = self._attempt("trying again with one device", devices=1)
-        if again.is_cut_off or attribution.may_come_from_stand_in(again):
-            return last
-        self._plan.devices = 1
-        return again
-
-    def _with_kernels(self, last: Attempt) -> Attempt:
-        if not (last.crash and last.crash.may_come_from("hidden-kernels")):
-            return last
-        if not self._can_retry(last):
-            why = "it needs a library of GPU kernels, which the stand-in hides"
-            last.crash.failure.attribution = Attribution("stand-in", "guessed", why)
-            return last
-        why = "it may need a library of GPU kernels; no longer hiding them"
-        again = self._attempt(why, shows_kernels=True)
-        # The line that imports it may now fail for want of something else.
-        is_same = again.crash and again.crash.failure.headline == last.crash.failure.headline
-        if is_same or len(again.of(Stepped)) < len(last.of(Stepped)):
-            return last
-        self._plan.shows_kernels = True
-        return again
-
-    def _at_real_size(self, last: Attempt) -> Attempt:
-        """Carry on with made-up peers, if the job fails only because it has too few real ones."""
-        # In a batch script, no other node would start the ranks that a lone process waits for.
-        is_alone = self._target.batch is not None and not last.of(Launched)
-        is_waiting = real_size.awaits_other_nodes(last) and not is_alone
-        has_left = real_size.has_left_at_once(last)
-        is_suspect = is_waiting or has_left or real_size.may_come_from_shrinking(last)
-        if not is_suspect or not self._can_retry(last):
-            return last
-        crash = last.crash
-        failed = {other.rank for other in last.of(Crash) if real_size.is_same(crash, other)}
-        second_rank = min(failed, default=0)  # the fault may be that rank's alone
-        again = self._attempt(
-            "trying it with as many ranks as the real job has",
-            makes_up_peers=True,
-            at_real_size=True,
-            second_rank=second_rank,
-        )
-        if crash is not None and not self._is_cured(crash, last, again):
-            return last
-        if has_left and not (again.crash or real_size.has_begun(again)):
-            return last
-        self._plan.makes_up_peers = self._plan.at_real_size = True
-        self._plan.second_rank = second_rank
-        real_size.attribute_without_control(again)
-        return again
-
-    def _is_cured(self, crash: Crash, small: Attempt, large: Attempt) -> bool:
-        """Or whether the real job fails in another way, which is then the one to report."""
-        other = large.crash
-        if other is not None and real_size.is_same(crash, other):
-            return other.failure.message != crash.failure.message and not small.of(Stepped)
-        if other and not (other.failure.attribution or real_size.made_up_answer(large)):
-            return True
-        got_further = len(large.of(Stepped)) > len(small.of(Stepped)) or bool(
-            not small.of(Stepped) and len(large.of(LoaderBuilt)) > len(small.of(LoaderBuilt))
-        )
-        if not got_further and (other or large.end.how not in ("done", "exited")):
-            if large.is_cut_off and not real_size.may_need_real_peers(small, self._plan.trains):
-                why = "it failed on two ranks, and the run at its real size did not finish"
-                crash.failure.attribution = Attribution("world-size", "guessed", why)
-            return False
-        if not real_size.may_need_real_peers(small, self._plan.trains):
-            return True
-        control = self._attempt("trying two ranks with made-up peers", makes_up_peers=True)
-        return real_size.is_same(crash, control.crash)
 
     def _through_the_stages(self, last: Attempt) -> Attempt:
         """What fails after a stopped program may only lack what that would have written."""

@@ -47,11 +47,11 @@ def test_a_healthy_job_with_everything_that_looks_like_a_fault(job):
             dist.barrier()
         """,
         "--world-size",
-        "16",
+        "20",
     )
     result.assert_passes()
     run = result.report["run"]
-    assert run["ranks"] == "2 of 16 ranks rehearsed"
+    assert run["ranks"] == "2 of 20 ranks rehearsed"
     assert "updates = 1000" in run["reached"] and "epoch + 1 = 30" in run["reached"]
     assert run["resumed"] == "from last.pt"
     assert "the branch at train.py" in result.not_examined
