@@ -89,7 +89,7 @@ class Fitting(Attempts):
         # In a batch script, no other node would start the ranks that a lone process waits for.
         is_alone = self._target.batch is not None and not last.of(Launched)
         is_waiting = real_size.awaits_other_nodes(last) and not is_alone
-        has_left = real_size.has_left_at_once(last)
+        has_left = real_size.is_shrunk(last) and real_size.has_left_at_once(last)
         is_suspect = is_waiting or has_left or real_size.may_come_from_shrinking(last)
         if not is_suspect or not self._can_retry(last):
             return last

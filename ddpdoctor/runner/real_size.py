@@ -31,11 +31,14 @@ def has_begun(attempt: Attempt) -> bool:
     return is_at_step or bool(attempt.of(Stepped) or attempt.of(LoaderBuilt))
 
 
+def _has_counted(attempt: Attempt) -> bool:
+    return any(seen.was_counted for seen in attempt.of(Accelerator))
+
+
 def has_left_at_once(attempt: Attempt) -> bool:
     """Some scripts count their devices, and leave without an error if there are too few."""
-    has_counted = any(seen.was_counted for seen in attempt.of(Accelerator))
     has_ended = attempt.end.how in ("exited", "done") and not attempt.crash
-    return is_shrunk(attempt) and has_counted and has_ended and not has_begun(attempt)
+    return _has_counted(attempt) and has_ended and not has_begun(attempt)
 
 
 def has_taken_devices(attempt: Attempt) -> bool:
@@ -47,14 +50,12 @@ def devices_turned_down(attempt: Attempt) -> Accelerator | None:
     seen, crash = attempt.of(Accelerator), attempt.crash
     if not seen or seen[-1].count >= USUAL_NODE or has_taken_devices(attempt):
         return None
-    has_counted = any(each.was_counted for each in seen)
     if crash is None:
-        has_left = attempt.end.how in ("exited", "done") and not has_begun(attempt)
-        return seen[-1] if has_left and has_counted else None
+        return seen[-1] if has_left_at_once(attempt) else None
     is_own = crash.main and crash.kind not in ("target", "arguments", "stdin")
     has_started = bool(attempt.of(Stepped) or attempt.of(LoaderTaken))
     # Only the stand-in notices being counted.
-    is_suspect = is_own and not has_started and (has_counted or not seen[-1].simulated)
+    is_suspect = is_own and not has_started and (_has_counted(attempt) or not seen[-1].simulated)
     return seen[-1] if is_suspect else None
 
 

@@ -78,8 +78,6 @@ def _announce(line: Line, seats: list[Seat]) -> None:
     if not world.is_known(plan) and not plan.adds_launcher:
         why = "its launch line does not say how many ranks it has; give --world-size"
         process.emit(NotExamined("the job at its real size", why))
-    if line.left_out:
-        process.emit(NotExamined(*line.left_out))
 
 
 def _run_tasks(line: Line) -> int:

@@ -39,8 +39,6 @@ class Line:
     folder: str | None = None
     # For a launcher of any command, as srun is: the variables that tell a task its place.
     task_variables: Callable[[Seat], dict[str, object]] | None = None
-    # Something that the real launcher would set up and we do not, and why.
-    left_out: tuple[str, str] | None = None
 
     @property
     def is_module(self) -> bool:

@@ -223,10 +223,10 @@ def _begin(tracked: TrackedLoader) -> None:
     while not process.claim(f"examined-{tracked.key}-{process.rank}"):
         tracked.key += "'"
     with _examining(tracked):
-        tracked.facts = describe(tracked)
-        facts = tracked.facts
-        if process.plan.side_run != "resume":
-            facts.real_batches = real_ranks.batches(tracked.loader)
+        facts = tracked.facts = describe(tracked)
+        if process.plan.side_run == "resume":
+            return
+        facts.real_batches = real_ranks.batches(tracked.loader)
         if process.plan.side_run:
             own = None if facts.stream else facts.epoch_batches
             process.emit(RealShares(facts.key, facts.batch_size, facts.real_batches, own))

@@ -161,11 +161,11 @@ def _register_hook(real: Call, /, *args: Any, **kwargs: Any) -> None:
 
 def explain(error: BaseException) -> Attribution | None:
     """torch's own distributed code may trip over what the fake group answers."""
-    failure = frames.describe(error)
-    if not (process.plan.makes_up_peers and process.has_group()) or failure.simulated:
+    if not (process.plan.makes_up_peers and process.has_group()):
         return None
+    failure = frames.describe(error)
     below = list(takewhile(lambda frame: not frame.user, reversed(failure.frames)))
-    if not any(frame.file.endswith(_ASKING_THE_GROUP) for frame in below):
+    if failure.simulated or not any(frame.file.endswith(_ASKING_THE_GROUP) for frame in below):
         return None
     why = f"torch raised {failure.short_headline} with made-up peers, and may not with real ones"
     return Attribution("world-size", "guessed", why)

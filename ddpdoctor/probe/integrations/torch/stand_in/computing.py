@@ -6,7 +6,6 @@ import re
 from typing import Any
 
 import torch
-import torch.utils._device
 
 from ....core.patching import Call
 from ....devices.context import context, rule_error
@@ -18,7 +17,7 @@ Tensor = torch.Tensor
 
 # They read what a tensor knows of itself, and need no device context.
 _DESCRIBING_NAMES = (
-    "__get__ __set__ __len__ __hash__ size dim numel stride element_size storage_offset data_ptr "
+    "__set__ __len__ __hash__ size dim numel stride element_size storage_offset data_ptr "
     "is_contiguous is_floating_point is_complex is_conj is_neg is_shared untyped_storage storage "
     "nelement ndimension requires_grad_ register_hook __reduce_ex__ __dir__ is_inference "
     "_has_compatible_shallow_copy_type share_memory_"
@@ -46,6 +45,7 @@ def note_autocast() -> None:
 
 
 def tensors_in(items: Any) -> list[Any]:
+    """Unlike `mixing.tensors_in`, it judges a list by its first item, as it runs for every call."""
     found = []
     for item in items:
         if isinstance(item, Tensor):
@@ -66,7 +66,7 @@ def where(tensor: Any) -> Any:
 def compute(func: Call, args: Args, kwargs: Kwargs) -> Any:
     """Mark a result with its inputs' device. In doubt it stays unmarked, which raises no alarm."""
     name = getattr(func, "__name__", "")
-    if name in _DESCRIBING and name != "__get__":
+    if name in _DESCRIBING:
         return func(*args, **kwargs)
     items = (*args, *kwargs.values()) if kwargs else args
     inputs = list(mixing.tensors_in(items)) if name in _INDEXING else tensors_in(items)

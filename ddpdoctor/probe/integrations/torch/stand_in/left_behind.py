@@ -63,10 +63,9 @@ def _held() -> Iterator[tuple[str, Any, bool, bool]]:
     for frame in frames.running_user_frames():
         for name, value in list(frame.f_locals.items()):
             yield name, value, True, False
-            is_own = name == "self" or isinstance(value, torch.nn.Module)
             if isinstance(value, torch.nn.Module) and name != "self":
                 yield from ((n, v, True, loose) for n, v, _, loose in _of_model(value, name))
-            elif is_own:
+            elif name == "self":
                 for attribute, inner in values.attributes(value).items():
                     yield f"self.{attribute}", inner, False, False
             elif type(value) in (list, tuple, dict) and len(value) <= _MOST_ITEMS:

@@ -29,8 +29,8 @@ _NO_CPU_BACKEND = "No backend type associated with device type cpu"
 _INPUTS_GO_TO = "_stand_in_input_device"
 
 
-def _with_group(make: Call) -> Call:
-    """`make` gets the original, its bound arguments and whether torch itself is the caller."""
+def _with_group(prepare: Call) -> Call:
+    """`prepare` may refuse or change the arguments, and is told whether torch itself calls."""
 
     def adapt(original: Call) -> Call:
         signature = inspect.signature(original)
@@ -41,7 +41,7 @@ def _with_group(make: Call) -> Call:
             except TypeError:  # torch words a wrong call itself
                 return real(*args, **kwargs)
             if torch.distributed.is_initialized():
-                make(bound.arguments, questions.is_torch(sys._getframe()))
+                prepare(bound.arguments, questions.is_torch(sys._getframe()))
             return real(*bound.args, **bound.kwargs)
 
         return patching.wrapping(original, call)

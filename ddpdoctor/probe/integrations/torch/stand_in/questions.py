@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.utils._device
 
 from .....protocol.stacks import OWN_FOLDER
 from ....core.patching import Call

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.utils._device
 
 from ....core.patching import Call
 from ....devices.context import context, rule_error
@@ -19,9 +18,8 @@ def _placed(result: Any, source: Any, device: Any) -> Any:
     if not isinstance(result, Tensor) or mark_of(result) == device:
         return result
     if marks.storage_of(result) is None:
-        if isinstance(
-            result, torch.nn.parameter.UninitializedTensorMixin
-        ):  # it is later made where its `data` is
+        # A lazy parameter is later made where its `data` is.
+        if isinstance(result, torch.nn.parameter.UninitializedTensorMixin):
             marks.write(marks.storage_of(result.data), device)
         return result
     is_view = source is not None and (
