@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 from ddpdoctor.evidence.base import Failure
 from ddpdoctor.evidence.job import Crash
-from ddpdoctor.evidence.view import Evidence
-from ddpdoctor.finding import Finding, Fix, check
+from ddpdoctor.finding import Finding, Fix
 from ddpdoctor.knowledge import Knowledge, Recognised
 from ddpdoctor.paths import source_line
 
@@ -56,9 +55,3 @@ def crashes_of(crashes: list[Crash], name: str, title: str) -> Iterator[Finding]
         known = _recognise(crash.failure)
         if known is not None and known.check == name and not known.error.is_hint:
             yield crash_finding(crash, title)
-
-
-@check("device-memory")
-def device_memory(evidence: Evidence) -> Iterator[Finding]:
-    """The job needs more memory than its device has."""
-    return crashes_of(evidence.open_crashes(), "device-memory", "the device runs out of memory")

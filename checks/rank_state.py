@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ddpdoctor.evidence.job import Subgroup
 from ddpdoctor.evidence.rehearsal import (
+    UNKNOWN,
     AveragesWeights,
     Collective,
     Cycled,
@@ -112,7 +113,8 @@ def stale_worker_state(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _differing(first: Weights, second: Weights) -> list[int]:
-    return [n for n, value in enumerate(first.values) if value != second.values[n]]
+    pairs = enumerate(zip(first.values, second.values, strict=True))
+    return [n for n, pair in pairs if pair[0] != pair[1] and UNKNOWN not in pair]
 
 
 def _cause(evidence: Evidence, ours: Weights, theirs: Weights, row: int) -> tuple[Severity, str]:

@@ -161,6 +161,8 @@ class Report:
     collectives: list[dict[str, Any]] = field(default_factory=list)
     # False for saved evidence: it may come from anyone, so the files that it names are not opened.
     names_local_files: bool = True
+    # The forecast for one rank of the real job, as docs/report.md describes it.
+    device_memory: dict[str, Any] | None = None
 
     @property
     def exit_status(self) -> int:

@@ -45,6 +45,8 @@ class Settings:
     steps: int | None = None
     epochs: int | None = None
     max_batch_size: int | None = None
+    shape_only: bool | None = None
+    gpu_memory: str | None = None
     resume_args: str | None = None
     workers: str | None = None
     start_methods: str | None = None
@@ -150,7 +152,9 @@ def _plan(command: Command, settings: Settings, job: target.Target, here: Machin
         accelerator=options.AcceleratorKind(settings.accelerator).value,
         nproc=settings.nproc,
         world_size=settings.world_size,
-        max_memory=options.parse_size(settings.max_memory),
+        max_memory=options.parse_size(settings.max_memory, "--max-memory"),
+        shape_only=settings.shape_only,
+        gpu_memory=options.parse_size(settings.gpu_memory, "--gpu-memory"),
         limit=settings.limit,
         offline=settings.offline,
         stop_at_built=settings.stop_at == "built",

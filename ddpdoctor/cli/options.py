@@ -226,6 +226,23 @@ MaxBatch = Annotated[
     int | None,
     _option("--max-batch-size", metavar="N", help="Cut each batch to N samples.", panel=_REHEARSAL),
 ]
+ShapeOnly = Annotated[
+    bool | None,
+    _option(
+        "--shape-only/--no-shape-only",
+        help="Skip the model's heavy kernels. By default, if it is too large or slow here.",
+        panel=_JOB,
+    ),
+]
+GpuMemory = Annotated[
+    str | None,
+    _option(
+        "--gpu-memory",
+        metavar="SIZE",
+        help="The memory of one device of the real job, such as 80G.",
+        panel=_REHEARSAL,
+    ),
+]
 ResumeArgs = Annotated[
     str | None,
     _option(
@@ -340,11 +357,11 @@ def parse_words(text: str | None) -> list[str]:
         raise WrongUse(f"--resume-args cannot be split into words: {error}") from error
 
 
-def parse_size(text: str | None) -> int | None:
+def parse_size(text: str | None, option: str) -> int | None:
     if text is None:
         return None
     found = _SIZE.fullmatch(text.strip())
     size = int(float(found[1]) * 1024 ** " KMGT".index(found[2].upper() or " ")) if found else 0
     if size < 1 << 20:
-        raise WrongUse(f"--max-memory takes a size of 1M or more, such as 512M or 2G, not {text!r}")
+        raise WrongUse(f"{option} takes a size of 1M or more, such as 512M or 2G, not {text!r}")
     return size

@@ -7,6 +7,7 @@ from . import aliases
 from .attached import Sampled
 from .base import Attribution, Failure, Frame, Record
 from .devices import Accelerator, DeviceInChild, DeviceInThread, DeviceInWorker, HandOff
+from .full_size import Checkpoints, MemoryKept, MemoryPeak, ShapeOnly
 from .job import (
     Crash,
     Culprit,
@@ -69,6 +70,7 @@ __all__ = [
     "BadSample",
     "BatchLoaded",
     "Branches",
+    "Checkpoints",
     "Collective",
     "Crash",
     "Culprit",
@@ -102,6 +104,8 @@ __all__ = [
     "LoaderView",
     "LoopEnded",
     "Machine",
+    "MemoryKept",
+    "MemoryPeak",
     "Mutation",
     "Node",
     "NotExamined",
@@ -120,6 +124,7 @@ __all__ = [
     "Sampled",
     "ScanEnded",
     "Seen",
+    "ShapeOnly",
     "SharedHandle",
     "SideRun",
     "StaleState",

@@ -55,6 +55,8 @@ Cause = Literal[
     "shortening",  # its loops were left early
     "stopping",  # an earlier program of its shell script was stopped before it had trained
     "hidden-kernels",  # it was told that a library of GPU kernels is not installed
+    "made-up-values",  # a shape-only run made the model's results up
+    "needs-values",  # and the job tests those results
     "machine",  # this machine's memory, or a signal from outside the job
     "probe",  # a bug or a limit of ddpdoctor's
 ]

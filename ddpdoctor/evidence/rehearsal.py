@@ -14,6 +14,8 @@ WeightRole = Literal["wrapped", "loose", "buffer", "broadcast-buffer"]
 Automatic = Literal["", "wrapping", "gradients", "buffers"]
 # "nodes" is only in saved evidence: two ranks, as if each were alone on a node.
 SidePurpose = Literal["resume", "nodes", "real-size"]
+# In the place of the digest of made-up values.
+UNKNOWN = -1
 TRANSFERS = ("send", "recv", "isend", "irecv")
 
 

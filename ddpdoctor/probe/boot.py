@@ -19,9 +19,10 @@ from .guard import commands, denials, files, network, offline
 from .launch import made_up_peers, rendezvous
 from .lifecycle import children, crashes, main_script, seeding, shutdown, stopping
 from .loaders import capture, matrix, module_state, passes, watch
+from .memory import forecast
 from .scan import session
 from .shortening import artifacts, feed, loops, producers, rewriter, skipped_files
-from .training import checkpoints
+from .training import checkpoints, saving, too_large
 
 
 class Row(NamedTuple):
@@ -53,13 +54,17 @@ FEATURES = (
     ),
     Row("script", _always, [part.install for part in (main_script, children, stopping, crashes)]),
     Row("launch", _always, [rendezvous.install, made_up_peers.install]),
-    Row("devices", _always, [watching.install]),
+    Row("devices", _always, [watching.install, too_large.install]),
     Row("loaders", _always, [part.install for part in (capture, watch, module_state, passes)]),
     Row("matrix", _only("check", "rehearse"), [_install_matrix]),
     Row("first-step", lambda plan: not plan.trains),
     Row("seeding", lambda plan: plan.is_seeded, [seeding.install]),
     Row("scan", _only("scan-dataset"), [session.install]),
-    Row("training", lambda plan: plan.trains, [checkpoints.install]),
+    Row(
+        "training",
+        lambda plan: plan.trains,
+        [checkpoints.install, saving.install, forecast.install],
+    ),
     Row(
         "shortening",
         lambda plan: plan.trains,

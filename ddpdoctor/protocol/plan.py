@@ -72,6 +72,9 @@ class Plan(Value):
     epochs: int = 2
     patient: bool = False
     max_batch: int | None = None
+    # None while it is left to the job's size and speed.
+    shape_only: bool | None = None
+    gpu_memory: int | None = None
     # Set in a short further run, which examines no loaders.
     side_run: SidePurpose | Literal[""] = ""
     # For `fix`: the files to run in place of the real ones, with a character for each byte.
@@ -105,6 +108,12 @@ class Plan(Value):
     shows_kernels: bool = False
     # A later stage of a shell script needs what an earlier one makes by training.
     runs_stages_through: bool = False
+    # Why the run became shape-only by itself.
+    too_large: str = ""
+    # Its made-up values are those of a model that is always right.
+    is_hopeful: bool = False
+    # A run at the real size goes on beyond its second step, for what validation and saving need.
+    plays_through: bool = False
     # A scan lets the job train, shortened, to see what becomes of these datasets.
     awaited_datasets: list[str] = field(default_factory=list)
 

@@ -38,6 +38,7 @@ def render(report: Report) -> bytes:
         "shard": report.shard,
         "usage": report.usage,
         "collectives": report.collectives,
+        "device_memory": report.device_memory,
     }
     # An undecodable byte of a file name becomes \udcXX, which is JSON's own escape for it.
     text = json.dumps(document, ensure_ascii=False, indent=2)

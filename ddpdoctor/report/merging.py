@@ -46,6 +46,11 @@ def merge(reports: list[Report]) -> Report:
         verdict.gravest([*verdicts, verdict.decide([], omissions, verdict.Policy())]),
         any(report.interrupted for report in reports),
         names_local_files=all(report.names_local_files for report in reports),
+        device_memory=max(
+            filter(None, (report.device_memory for report in reports)),
+            key=lambda forecast: forecast["peak_bytes"],
+            default=None,
+        ),
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..evidence.full_size import PARTS
 from ..evidence.units import counted, size_text
 from ..finding import Cell
 
@@ -38,6 +39,8 @@ class Plot:
     # As SVG takes them: the commands of a path, and the points of a polyline.
     axes: str = ""
     line: str = ""
+    # Stacked from the bottom up: a name, and the points of a polygon.
+    areas: list[tuple[str, str]] = field(default_factory=list)
 
 
 def throughput(rows: list[tuple[str, list[Cell | None]]]) -> Iterator[Plot]:
@@ -70,6 +73,32 @@ def usage(points: list[dict[str, Any]]) -> Iterator[Plot]:
     memory = [(point["seconds"], point["memory"]) for point in points]
     yield from _over_time("Memory of the job", memory, size_text)
     yield from _over_time("Samples scanned a second", rates, lambda rate: f"{rate:,.0f}")
+
+
+def device_memory(forecast: dict[str, Any] | None) -> Iterator[Plot]:
+    course = forecast["course"] if forecast else []
+    most = max((sum(moment.values()) for moment in course), default=0)
+    if forecast is None or len(course) < 2 or not most:
+        return
+    limit, base = forecast["limit_bytes"] or 0, _HEIGHT - _BOTTOM
+    across, up = (_WIDTH - _LEFT - 8) / (len(course) - 1), (base - _TOP) / max(most, limit)
+    plot = Plot("Device memory of one rank, over the step or batch that needs the most", _HEIGHT)
+    plot.axes = f"M{_LEFT} {_TOP}V{base}H{_WIDTH - 8}"
+    plot.labels = [Label(_LEFT - 6, round(base - most * up) + 4, size_text(most))]
+    if limit:
+        height = round(base - limit * up)
+        plot.line = f"{_LEFT},{height} {_WIDTH - 8},{height}"
+        plot.labels.append(Label(_WIDTH - 8, height - 3, f"the device: {size_text(limit)}"))
+
+    def points(heights: list[int]) -> list[str]:
+        return [f"{_LEFT + n * across:.1f},{base - h * up:.1f}" for n, h in enumerate(heights)]
+
+    below = [0] * len(course)
+    for part in PARTS:
+        above = [height + moment.get(part, 0) for height, moment in zip(below, course, strict=True)]
+        plot.areas.append((part, " ".join(points(above) + points(below)[::-1])))
+        below = above
+    yield plot
 
 
 def _over_time(

@@ -121,6 +121,13 @@ class _Guard(_LaterGuard):
     refused: list[_Refusal]
 
 
+class _DeviceMemory(Struct):
+    peak_bytes: int
+    parts: dict[str, int]
+    course: list[dict[str, int]]
+    limit_bytes: int | None
+
+
 class _Report(Struct):
     command: str
     target: str
@@ -134,6 +141,10 @@ class _Report(Struct):
     shard: Annotated[list[int], msgspec.Meta(min_length=2, max_length=2)] | None = None
     usage: list[dict[str, Any]] = msgspec.field(default_factory=list)
     collectives: list[dict[str, Any]] = msgspec.field(default_factory=list)
+    device_memory: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        msgspec.convert(self.device_memory, _DeviceMemory | None)
 
 
 def decode(document: Any, name: str) -> Report:
@@ -159,4 +170,5 @@ def decode(document: Any, name: str) -> Report:
         saved.shard,
         saved.usage,
         saved.collectives,
+        device_memory=saved.device_memory,
     )

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import time
 from dataclasses import replace
 from functools import partial
 
-from ..evidence.base import Record
+from ..evidence.base import Record, ScriptRecord
+from ..evidence.full_size import TooLarge
+from ..evidence.loaders import TrialEnded
+from ..evidence.scan import ScanEnded
 from ..protocol.plan import Plan, RunFolder
 from . import attempt, attribution, real_size
 from .attempt import Attempt, Observer
@@ -31,18 +35,45 @@ class Attempts:
     ) -> Attempt:
         result = attempt.run(target, plan, self._ranks, self._observer, inheriting)
         self._take_in(result, plan)
+        if self._turns_shape_only(result, plan):
+            return self._side_attempt(plan, target)
         return result
 
     def _attempt(self, why: str = "", **changes: object) -> Attempt:
         if why:
             self._observer.on_retry(why)
-        plan = replace(self._plan, **changes)  # type: ignore[arg-type]
+        return self._run(replace(self._plan, **changes))  # type: ignore[arg-type]
+
+    def _run(self, plan: Plan) -> Attempt:
+        plan.attempt = self._plan.attempt
         self._plan.attempt += 1
         result = attempt.run(
             self._target, plan, self._ranks, self._observer, None, partial(self._afterwards, plan)
         )
         self._take_in(result, plan)
+        if self._turns_shape_only(result, plan):
+            self._keep(result)
+            return self._run(plan)
         return result
+
+    def _turns_shape_only(self, result: Attempt, plan: Plan) -> bool:
+        """If so, this plan and all later ones are changed."""
+        if not result.of(TooLarge) or result.is_cut_off:
+            return False
+        why = result.of(TooLarge)[0].why
+        self._observer.on_retry(f"{why}; skipping the model's heavy kernels")
+        for each in (plan, self._plan):
+            each.shape_only, each.too_large = True, why
+        if plan.deadline:
+            plan.deadline = min(plan.deadline + result.seconds, self._plan.deadline or math.inf)
+        return True
+
+    def _keep(self, earlier: Attempt) -> None:
+        """The next attempt skips what this one settled."""
+        self._kept += [r for r in earlier.records if not isinstance(r, ScriptRecord)]
+        settled = self._plan.settled
+        settled.update({result.trial.id: result.outcome for result in earlier.of(TrialEnded)})
+        settled.update({f"scan-{scan.loader}": "ok" for scan in earlier.of(ScanEnded)})
 
     def _take_in(self, result: Attempt, plan: Plan) -> None:
         attribution.attribute_crash(result, plan)

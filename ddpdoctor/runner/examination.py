@@ -6,13 +6,13 @@ import re
 from dataclasses import replace
 
 from ..errors import WrongUse
-from ..evidence.base import Attribution, ScriptRecord
+from ..evidence.base import Attribution, Record
 from ..evidence.job import Crash, Finished, JobEnded, Machine, NotExamined, StageReleased
 from ..evidence.loaders import Loader, LoaderBuilt, LoaderTaken, TrialEnded
-from ..evidence.scan import BadSample, ScanEnded
+from ..evidence.scan import BadSample
 from ..evidence.view import Evidence
 from ..paths import place_text
-from . import attribution, real_size
+from . import attribution, made_up_values, real_size
 from .attempt import Attempt
 from .fitting import Fitting
 from .machine import guard_obstacle
@@ -28,15 +28,17 @@ class Examination(Fitting):
         if obstacle := guard_obstacle():
             return self._not_run(machine, obstacle)
         last = self._through_the_stages(self._fit(self._first_attempt()))
-        last = self._without_stand_in(self._confirm(self._complete(last)))
+        last = self._with_other_values(self._without_stand_in(self._confirm(self._complete(last))))
         self._reject_wrong_use(last)
         self._follow_up(last, machine)
         if self._observer.interrupted:  # it may have been in a further run
             last.end.how = "interrupted"
         last.end.written = sorted(self._written)
-        return Evidence(
-            self._plan.command, self._target.label, [machine, *self._kept, *last.records]
-        )
+        records = [machine, *self._limits(), *self._kept, *last.records]
+        return Evidence(self._plan.command, self._target.label, records)
+
+    def _limits(self) -> list[Record]:
+        return []
 
     def _not_run(self, machine: Machine, obstacle: str) -> Evidence:
         why = (
@@ -87,13 +89,6 @@ class Examination(Fitting):
             failure.attribution = Attribution("stopping", "guessed", why)
         last.records.insert(-1, NotExamined("the rest of the shell script", why, blocking=True))
         return last
-
-    def _keep(self, earlier: Attempt) -> None:
-        """The next attempt skips what this one settled."""
-        self._kept += [r for r in earlier.records if not isinstance(r, ScriptRecord)]
-        settled = self._plan.settled
-        settled.update({result.trial.id: result.outcome for result in earlier.of(TrialEnded)})
-        settled.update({f"scan-{scan.loader}": "ok" for scan in earlier.of(ScanEnded)})
 
     def _complete(self, last: Attempt) -> Attempt:
         """A trial may take the script's process with it; start it again for what is left."""
@@ -174,6 +169,22 @@ class Examination(Fitting):
             return again
         self._keep(again)
         return last.without_examinations()
+
+    def _with_other_values(self, last: Attempt) -> Attempt:
+        """What goes wrong in a shape-only run must do so whichever values are made up."""
+        if not made_up_values.may_have_misled(last):
+            return last
+        if self._observer.interrupted or last.end.how in ("timeout", "memory"):
+            made_up_values.attribute(last, None)
+            return last
+        self._keep(last)
+        self._plan.is_hopeful = True
+        again = self._confirm(self._attempt("trying again with other made-up values"))
+        if again.end.how in ("timeout", "memory", "interrupted"):
+            made_up_values.attribute(last, None)
+            return last.without_examinations()
+        made_up_values.attribute(again, last)
+        return again
 
     def _reject_wrong_use(self, last: Attempt) -> None:
         crash = last.crash

@@ -81,6 +81,17 @@ def shared_memory() -> tuple[int | None, int | None]:
     return (usage.total, usage.free) if usage.total else (None, None)
 
 
+def gpu_memory() -> int | None:
+    """Of the smallest NVIDIA GPU here, if there is one."""
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    try:
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=_TRIAL_SECONDS)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    sizes = [int(word) << 20 for word in answer.stdout.split() if word.isdigit()]
+    return min(sizes) if sizes and not answer.returncode else None
+
+
 @functools.cache
 def guard_obstacle() -> str:
     """Why the guard cannot work here; empty if it can."""

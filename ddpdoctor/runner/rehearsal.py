@@ -6,15 +6,24 @@ import math
 import time
 from dataclasses import replace
 
-from ..evidence.base import Attribution
+from ..evidence.base import Attribution, Record
 from ..evidence.collective_matcher import CollectiveMatcher
+from ..evidence.full_size import (
+    DeviceLimit,
+    MemoryKept,
+    MemoryPeak,
+    PlayedThrough,
+    TooLarge,
+    needs_the_same,
+)
 from ..evidence.job import AnswerMadeUp, Launched, Machine, PeersMadeUp, Rendezvous, StageReleased
 from ..evidence.rehearsal import FileUse, SideRun, WantsLauncher
 from ..protocol.plan import Plan, RunFolder
 from ..protocol.seat import DEFAULT_RANKS
-from . import attribution, real_size
+from . import attribution, checkpoints, made_up_values, real_size
 from .attempt import Attempt, Observer
 from .examination import Examination
+from .machine import gpu_memory
 from .target import Target
 
 # If a crash may come from shortening, the job is run again with these steps and epochs.
@@ -29,6 +38,12 @@ class Rehearsal(Examination):
         self._resume_arguments = resume
         # The first run at the real size, and what it was run with.
         self._early: tuple[Attempt, tuple[object, ...]] | None = None
+        self._limit = DeviceLimit(plan.gpu_memory, "--gpu-memory") if plan.gpu_memory else None
+        if self._limit is None and plan.accelerator != "none" and (size := gpu_memory()):
+            plan.gpu_memory, self._limit = size, DeviceLimit(size, "this machine's GPU")
+
+    def _limits(self) -> list[Record]:
+        return [self._limit] if self._limit else []
 
     def _first_attempt(self) -> Attempt:
         """A script that can run alone or on several ranks is rehearsed on several."""
@@ -78,7 +93,24 @@ class Rehearsal(Examination):
             result = self._as_of_real_size(2 * last.seconds + _RETRY_SECONDS)
         if result is not None:
             real_size.correct_shares(self._loaders(last), result)
+            if has_time and self._is_worth_playing_through(last, result):
+                result.records += self._memory_at_real_size(2 * last.seconds + _RETRY_SECONDS)
             last.records.append(SideRun("real-size", result.records))
+
+    def _is_worth_playing_through(self, small: Attempt, large: Attempt) -> bool:
+        """Where two ranks need other memory than the real ones, so may their validation."""
+        is_asked = self._plan.gpu_memory or self._plan.shape_only
+        is_other = large.of(MemoryPeak) and not needs_the_same(small.records, large.records)
+        return bool(is_asked and is_other) and not large.crash
+
+    def _memory_at_real_size(self, seconds: float) -> list[Record]:
+        """Nothing else counts of this run: its peers' answers are made up all the way."""
+        self._observer.on_retry("measuring its memory at the real job's size")
+        plan = replace(self._plan, side_run="real-size", makes_up_peers=True, at_real_size=True)
+        plan.plays_through, plan.deadline, plan.second_rank = True, self._deadline(seconds), 0
+        result = self._side_attempt(plan, self._target)
+        is_whole = result.end.how in ("exited", "done") and not result.crash
+        return [*result.of(MemoryPeak), *result.of(MemoryKept), *[PlayedThrough()] * is_whole]
 
     def _as_of_real_size(self, seconds: float) -> Attempt:
         plan = replace(self._plan, side_run="real-size", makes_up_peers=True, second_rank=0)
@@ -90,7 +122,9 @@ class Rehearsal(Examination):
             return result
         is_after_stop = any(release.time < crash.time for release in result.of(StageReleased))
         is_at_own_line = any(frame.user for frame in crash.failure.frames[-1:])
-        if is_after_stop or "shortening" in crash.suspects:
+        if "needs-values" in crash.suspects:
+            made_up_values.attribute(result, None)
+        elif is_after_stop or "shortening" in crash.suspects:
             why = f"it was cut short, and then came {crash.failure.short_headline}"
             crash.failure.attribution = Attribution("stopping", "guessed", why)
         elif attribution.may_come_from_stand_in(result) and not is_at_own_line:
@@ -139,7 +173,10 @@ class Rehearsal(Examination):
         return last
 
     def _afterwards(self, first: Plan, result: Attempt, folder: RunFolder) -> None:
-        is_whole = result.end.how in ("exited", "done") and not result.crash
+        result.records += checkpoints.kept_by(result, folder)
+        is_whole = result.end.how in ("exited", "done") and not (
+            result.crash or result.of(TooLarge)
+        )
         saved = any(use.is_write and use.is_checkpoint for use in result.of(FileUse))
         has_agreed = CollectiveMatcher(result.records).divergence is None
         if not (is_whole and saved and has_agreed) or result.of(PeersMadeUp):
@@ -147,10 +184,11 @@ class Rehearsal(Examination):
         self._observer.on_retry("running it again on the checkpoint that it wrote")
         plan, target = replace(self._plan, side_run="resume"), self._target
         plan.devices, plan.needs_stand_in = first.devices, first.needs_stand_in
-        plan.shows_kernels = first.shows_kernels
+        plan.shows_kernels, plan.shape_only = first.shows_kernels, bool(first.shape_only)
         plan.idle_timeout = min(plan.idle_timeout, result.seconds + plan.busy_timeout)
         target = replace(target, arguments=[*target.arguments, *self._resume_arguments])
         resumed = self._side_attempt(plan, target, folder)
+        made_up_values.attribute(resumed, resumed)
         if self._resume_arguments:
             self._reject_wrong_use(resumed)
         result.records.append(SideRun("resume", resumed.records))

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from ..evidence.base import Frame, Record, innermost_user_frame
+from ..evidence.full_size import TooLarge
 from ..evidence.job import (
     FATAL_SIGNALS,
     Crash,
@@ -75,6 +76,7 @@ class Supervisor:
         self._stages = Stages(job, folder)
         self._begin_stage()
         self._has_crashed = self._lost_a_trial = self._is_to_restart = False
+        self._is_too_large = False
         self._heard_at = self._nudged_at = self._told_at = self._clock.now()
         self._memory_at = time.monotonic()
         self._left_at: Frame | None = None
@@ -140,6 +142,8 @@ class Supervisor:
         match record:
             case WantsLauncher():
                 self._is_to_restart = True
+            case TooLarge():
+                self._is_too_large = True
             case Launched(is_shrunk=True, script_stage=0) if self._plan.stops_at_large_launch:
                 self._is_to_restart = True
             case Participant(world_size=size) | Launched(ranks=size):
@@ -215,6 +219,8 @@ class Supervisor:
             return "stalled"
         if self._watchdogs or any(map(is_alive, self._scanning)):
             return None
+        if self._is_too_large:  # only now, as another rank's trial or scan still counts
+            return "done"
         how = self._verdict_on_script(self._clock.now())
         has_next = self._plan.has_stages and not self._has_crashed and self._job.status is None
         return self._release_stage() if how == "done" and has_next else how

@@ -18,7 +18,7 @@ from ..evidence.units import counted
 from ..evidence.view import Evidence, LoaderView
 from ..finding import Cell, CellOutcome, LoaderSummary
 from ..paths import place_text, shown
-from . import environment, real_size, rehearsal, waiting
+from . import environment, forecast, real_size, rehearsal, shape_only, waiting
 
 _WORST_FIRST = ("crash", "hang", "error", "wrong-data", "ok", "skipped")
 
@@ -125,7 +125,7 @@ def run_summary(evidence: Evidence) -> list[tuple[str, str]]:
     for seen in evidence.of(Accelerator)[-1:]:
         name = seen.kind.upper()
         lines.append(("devices", f"a stand-in for {name}" if seen.simulated else f"{name}, real"))
-    return lines
+    return [*lines, *shape_only.lines(evidence), *forecast.lines(evidence)]
 
 
 def usage(evidence: Evidence) -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ from ..evidence.scan import BadSample, IdleDataset, ScanEnded
 from ..evidence.units import counted
 from ..evidence.view import Evidence, LoaderView
 from ..paths import place_text
-from . import real_size, rehearsal, resuming, waiting
+from . import forecast, real_size, rehearsal, resuming, shape_only, waiting
 from .coverage import cell_name, patch_trouble, scan_extent
 
 Goal = Callable[[Evidence], Iterable[NotExamined]]
@@ -207,7 +207,7 @@ def _of_scan(evidence: Evidence, view: LoaderView) -> Iterator[NotExamined]:
         yield NotExamined(f"{counted(len(indexes), 'sample')} of {view.name}", why, blocking=True)
 
 
-_OF_ANY_JOB: tuple[Goal, ...] = (_all_that_was_met, _the_script)
+_OF_ANY_JOB: tuple[Goal, ...] = (_all_that_was_met, _the_script, shape_only.gaps)
 GOALS: dict[str, tuple[Goal, ...]] = {
     "check": (*_OF_ANY_JOB, _every_loader),
     "scan-dataset": (*_OF_ANY_JOB, _every_sample, _every_loader),
@@ -218,6 +218,7 @@ GOALS: dict[str, tuple[Goal, ...]] = {
         real_size.gaps,
         real_size.uncompared,
         rehearsal.equal_shares,
+        forecast.gaps,
         _every_loader,
     ),
     "attach": (waiting.omissions,),

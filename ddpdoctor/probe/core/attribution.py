@@ -7,7 +7,7 @@ import linecache
 import opcode
 import re
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 
 from ...evidence.base import Attribution, Cause, Failure
@@ -85,6 +85,13 @@ def our_own_work() -> Iterator[None]:
     except Exception as error:
         setattr(error, _MARK, internal_error(error))
         raise
+
+
+def claim_unless_from(error: Exception, relays: Iterable[Callable[..., object]]) -> None:
+    """It is ours if our code raised it, apart from those functions, which do so for the job."""
+    frame = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
+    if frames.is_own(frame) and frame.f_code not in [relay.__code__ for relay in relays]:
+        setattr(error, _MARK, internal_error(error))
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

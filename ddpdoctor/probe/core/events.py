@@ -16,6 +16,9 @@ file_renamed: Event[Callable[[str], None]] = Event()
 # A listener may create the file, and then answers True.
 file_missing: Event[Callable[[str], bool | None]] = Event()
 
+# In a rehearsal, by any means. It may be opened for that, or be the target of a rename.
+checkpoint_written: Event[Callable[[str], None]] = Event()
+
 # Child processes other than a loader's workers. They get the Process and what it is given.
 child_starting: Event[Callable[[Any, dict[str, Any]], None]] = Event()
 # A listener answers with the objects in what it is given that cannot be pickled.
@@ -23,6 +26,9 @@ child_not_pickled: Event[Callable[[dict[str, Any]], list[Culprit]]] = Event()
 # In the child, before its target runs.
 child_started: Event[Callable[[], None]] = Event()
 worker_starting: Event[Callable[[], None]] = Event()
+
+# In a loader's worker or a scanner, before it loads.
+became_worker: Event[Callable[[], None]] = Event()
 
 stand_in_started: Event[Callable[[], None]] = Event()
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from ...evidence.base import Failure, Frame, innermost_user_frame
 from ...evidence.messages import abridged, without_colours
-from ...protocol.stacks import is_library_file, make_frame, without_own_frames
+from ...protocol.stacks import OWN_FOLDER, is_library_file, make_frame, without_own_frames
 from .process import process
 from .registry import Registry
 
@@ -22,6 +22,7 @@ RELAYED_ERRORS: Registry[str] = Registry()
 _MAX_MESSAGE = 4000
 _MAX_FRAMES = 60
 _START_FOLDER = os.getcwd()
+_is_users: dict[str, bool] = {}
 
 
 def is_user_file(path: str) -> bool:
@@ -41,6 +42,22 @@ def stack(innermost: FrameType | None = None) -> list[Frame]:
 def caller(innermost: FrameType | None = None) -> Frame | None:
     """The innermost line of the user's own code on the stack."""
     return innermost_user_frame(stack(innermost))
+
+
+def is_own(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(OWN_FOLDER)
+
+
+def user_line(frame: FrameType | None) -> tuple[str, int, str]:
+    """Like `caller`, but builds no stack, and so is quick enough to run for each new tensor."""
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if file not in _is_users:
+            _is_users[file] = frame_at(file, 0, "").user
+        if _is_users[file]:
+            return file, frame.f_lineno, frame.f_code.co_name
+        frame = frame.f_back
+    return "", 0, ""
 
 
 def running_user_frames(innermost: FrameType | None = None) -> list[FrameType]:

@@ -18,6 +18,7 @@ from ...protocol.clock import shared_seconds
 from ...protocol.heartbeat import Heartbeat
 from ...protocol.plan import Plan, RunFolder
 from ...protocol.seat import SEAT_VARIABLE, Seat
+from . import events
 
 Role = Literal["job", "worker"]
 
@@ -66,6 +67,11 @@ class Process:
     def ranks_here(self) -> int:
         return self.seat.started if self.plan.makes_up_peers else self.world_size
 
+    @property
+    def ranks_sharing(self) -> int:
+        """This machine, also before they have joined each other."""
+        return max(self.seat.started, self.ranks_here)
+
     def end_stage(self) -> None:
         if self.plan.has_stages:
             self.claim(os.path.basename(self.folder.ended_flag(self.stage)))
@@ -105,6 +111,7 @@ class Process:
 
     def become_worker(self) -> None:
         self.role = "worker"
+        events.became_worker.emit()
 
     def become_rank(self, rank: int) -> None:
         self.rank = rank

@@ -12,6 +12,8 @@ class Progress:
         # Some loop got fewer turns or batches than it would in the real job.
         self.cut_short = False
         self.has_stepped = False
+        # A kernel has been skipped.
+        self.has_made_up_values = False
         # The key of the loader that gave the latest batch, and of those whose pass has ended.
         self.last_loader = ""
         self.spent_loaders: set[str] = set()

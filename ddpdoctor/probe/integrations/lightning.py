@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ..core.integration import Integration
 from ..core.patching import Call, wrap
@@ -11,13 +13,29 @@ from ..core.progress import progress
 from ..loaders import tracked_loader
 from ..loaders.tracked_loader import Rebuilder
 from ..shortening import library_loops
+from ..training import saving
 
 _PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
-_TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
+_WITH_TRAINERS = ("lightning.pytorch", "pytorch_lightning")
 _EVALUATION_BATCHES = 4
 
 
+# Each Trainer's `max_epochs`, before it was shortened.
+_epochs: WeakKeyDictionary[Any, int | None] = WeakKeyDictionary()
+
+
+def _save(real: Call, callback: Any, trainer: Any, path: str, /, *args: Any) -> Any:
+    epochs, period = _epochs.get(trainer) or 0, callback.every_n_epochs
+    is_only_one = callback.CHECKPOINT_NAME_LAST in os.path.basename(path)
+    kept = 1 if is_only_one else callback.save_top_k if callback.save_top_k > 0 else None
+    with saving.on_schedule(
+        saving.Schedule(epochs // period if period and epochs > 0 else None, kept)
+    ):
+        return real(callback, trainer, path, *args)
+
+
 def _shorten(real: Call, trainer: Any, /, *args: Any, **settings: Any) -> None:
+    _epochs[trainer] = settings.get("max_epochs")
     if not settings.get("fast_dev_run") and not settings.get("overfit_batches"):
         accumulated = settings.get("accumulate_grad_batches") or 1
         batches = max(2, process.plan.steps // accumulated) * accumulated
@@ -41,8 +59,21 @@ INTEGRATION = Integration(
     "2.6",
     patches={
         "shortening": [
-            wrap(module, "Trainer.__init__", _shorten, "the end of Lightning's training")
-            for module in _TRAINERS
+            patch
+            for package in _WITH_TRAINERS
+            for patch in (
+                wrap(
+                    f"{package}.trainer.trainer",
+                    "Trainer.__init__",
+                    _shorten,
+                    "the end of Lightning's training",
+                ),
+                wrap(
+                    f"{package}.callbacks.model_checkpoint",
+                    "ModelCheckpoint._save_checkpoint",
+                    _save,
+                ),
+            )
         ]
     },
     tells={

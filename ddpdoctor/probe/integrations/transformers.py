@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import os
 import re
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from ...evidence.job import NotExamined
 from ..core import events
 from ..core.integration import Integration
-from ..core.patching import Call, wrap
+from ..core.patching import Call, replace, wrap
 from ..core.process import process
 from ..core.progress import progress
 from ..devices.context import context
+from ..introspect.values import length_of
 from ..shortening import library_loops
+from ..training import saving
+from .torch.dispatch.doing import loading_weights
+
+# A shape-only model never ends a sequence by itself.
+_GENERATED_TOKENS = 8
+# Each Trainer's `max_steps` and `save_steps`, before it was shortened.
+_as_given: WeakKeyDictionary[Any, tuple[int, float]] = WeakKeyDictionary()
 
 
 def _shorten(real: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     settings = trainer.args
+    _as_given.setdefault(trainer, (settings.max_steps, settings.save_steps))
     period = max(1, process.plan.steps // settings.gradient_accumulation_steps)
     epochs = process.plan.epochs + bool(process.plan.side_run)
     settings.max_steps = library_loops.at_most(settings.max_steps, period * epochs)
@@ -26,6 +39,40 @@ def _shorten(real: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     settings.eval_delay = 0
     progress.note_cut()
     return real(trainer, *args, **kwargs)
+
+
+def _schedule(trainer: Any) -> saving.Schedule:
+    settings, saves = trainer.args, None
+    steps, period = _as_given.get(trainer, (0, 0))
+    samples = length_of(trainer.train_dataset) or 0
+    batch = settings.per_device_train_batch_size * settings.gradient_accumulation_steps
+    per_epoch = math.ceil(samples / batch / process.real_world_size)
+    steps = steps if steps > 0 else math.ceil(per_epoch * settings.num_train_epochs)
+    if settings.save_strategy != "steps":
+        period = per_epoch
+    if steps and period:
+        saves = math.ceil(steps / period if period >= 1 else 1 / period)
+    return saving.Schedule(saves, settings.save_total_limit or None)
+
+
+def _save_checkpoint(real: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with saving.on_schedule(_schedule(trainer)):
+        return real(trainer, *args, **kwargs)
+
+
+def _stop_generating(real: Call, /, *args: Any, **kwargs: Any) -> Any:
+    criteria, calls = real(*args, **kwargs), itertools.count(1)
+
+    def has_enough(tokens: Any, *rest: Any, **options: Any) -> Any:
+        is_enough = next(calls) >= _GENERATED_TOKENS and progress.has_made_up_values
+        if is_enough and process.claim("generation-cut"):
+            what = f"generating more than {_GENERATED_TOKENS} tokens, and the memory for that"
+            process.emit(NotExamined(what, "a shape-only model would never stop"))
+        return tokens.new_full(tokens.shape[:1], is_enough).bool()
+
+    if process.plan.shape_only:
+        criteria.append(has_enough)
+    return criteria
 
 
 def _without_hub_kernels() -> None:
@@ -59,6 +106,14 @@ INTEGRATION = Integration(
                 _plain_attention,
             ),
             wrap("transformers.training_args", "TrainingArguments.__post_init__", _without_liger),
+            replace(
+                "transformers.modeling_utils", "PreTrainedModel.from_pretrained", loading_weights
+            ),
+            wrap(
+                "transformers.generation.utils",
+                "GenerationMixin._get_stopping_criteria",
+                _stop_generating,
+            ),
         ],
         "shortening": [
             wrap(
@@ -66,7 +121,8 @@ INTEGRATION = Integration(
                 "Trainer.train",
                 _shorten,
                 "the end of the Trainer's training",
-            )
+            ),
+            wrap("transformers.trainer", "Trainer._save_checkpoint", _save_checkpoint),
         ],
     },
     tells={

@@ -49,6 +49,10 @@ class ArrayType(ValueType):
         """For many small ones of one dtype, faster than one by one. False if in doubt."""
         return False
 
+    def is_made_up(self, array: Any) -> bool:
+        """Whether its values come from a kernel that was skipped."""
+        return False
+
     def holding_kind(self, array: Any) -> HoldingKind:
         return "array"
 

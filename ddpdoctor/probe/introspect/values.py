@@ -49,6 +49,11 @@ def is_shared(value: Any) -> bool:
     return known is not None and known.is_shared(value)
 
 
+def is_made_up(value: Any) -> bool:
+    known = array_type(value)
+    return known is not None and known.is_made_up(value)
+
+
 def device_of(value: Any) -> Any:
     """The accelerator that holds it, if it is an array on one."""
     known = array_type(value)

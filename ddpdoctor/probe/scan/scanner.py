@@ -116,6 +116,7 @@ class Scanner:
         self._listener = sample_output.Listener()
         events.file_read.add(self._note_file)
         context.pause_stand_in()
+        events.became_worker.emit()
 
     def _note_file(self, path: str) -> None:
         if files.is_data(path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 import re
@@ -18,9 +19,10 @@ from ..core.process import process
 from ..core.progress import progress
 from ..introspect import source, values
 from ..introspect.values import length_of
-from ..loaders import adapters, capture
+from ..loaders import adapters, capture, real_ranks
 from ..loaders.passes import Pass
 from ..loaders.tracked_loader import TrackedLoader, samplers
+from ..memory.keeping import Keeping
 from ..training import growth, staleness
 from ..training.counters import counters
 from . import artifacts, jumps, library_loops, loops, producers
@@ -54,6 +56,7 @@ class Feed:
             for frame in frames.stack()
         )
         self._start = counters.read()
+        self._keeping: Keeping | None = None
         staleness.note_epoch(tracked.key, loader)
         self._iterator = self._fetch(start)
 
@@ -81,7 +84,8 @@ class Feed:
         is_due = self._calls > max(_REPORTED_CALLS, process.plan.steps // 2)
         is_early_pass = self._epoch.number < process.plan.epochs
         is_turned = is_due and is_early_pass and (self._is_cycled or _is_restarted_by_hand())
-        if is_due and self._is_evaluation:
+        is_growing = self._measure_memory()
+        if is_due and self._is_evaluation and not is_growing:
             artifacts.note_cut(is_evaluation=True)
             raise StopIteration
         if is_turned:
@@ -95,6 +99,27 @@ class Feed:
             growth.note_delivered(adapters.of(self._loader).descriptor_holders(batch))
         return batch
 
+    @functools.cached_property
+    def _real_share(self) -> float:
+        """Of the batches that this rank has here, where the real job splits them among more."""
+        real, here = real_ranks.batches(self._loader), length_of(self._loader)
+        if self._tracked.split_later:
+            return process.world_size / process.real_world_size
+        return real[0] / here if real and here else 1.0
+
+    def _measure_memory(self) -> bool:
+        """For a trainer's loop, which is not rewritten. True while more batches would tell more."""
+        if loops.active[self._outer_loops :] or not counters.is_job():
+            return False
+        if self._keeping is None:
+            is_trainers = not any(loop.is_advancing for loop in loops.active)
+            self._keeping = Keeping(self._tracked.key, frames.caller()) if is_trainers else None
+            return False
+        self._keeping.sample()
+        turns = (length_of(self._loader) or math.inf) * self._real_share
+        self._keeping.report(turns, 1, counters.since(self._start).backwards > 0)
+        return self._keeping.wants_more(turns)
+
     def _turns_to_come(self) -> float | None:
         # A generator starts its pass only when the job's loop asks it for a batch.
         around = loops.active[self._outer_loops :] or loops.active[-1:]
@@ -107,7 +132,7 @@ class Feed:
         if self._calls == 1:
             self._start = counters.read()
             if loop and not self._is_cycled and not _NOT_TO_ITS_END.search(loop.site.text):
-                loop.loader_length = length_of(self._loader)
+                loop.loader_length, loop.real_share = length_of(self._loader), self._real_share
                 epoch.loop, epoch.loop_may_break = loop.place, loop.site.may_break
             return
         done = counters.since(self._start)

@@ -31,6 +31,23 @@ def _log_reader() -> Reader:
     return Reader(process.folder.evidence)
 
 
+def known_tests() -> list[Periodic]:
+    for record in _log_reader().read_new():
+        if record.script_stage != process.stage:
+            continue
+        if isinstance(record, Periodic):
+            _known[record.site, record.loop, record.driver] = record
+        elif isinstance(record, Reached):
+            _reached_anywhere.add(record.site)
+    return list(_known.values())
+
+
+def counts(active: Sequence[Loop]) -> list[int]:
+    """Where the running loops and the counters that the job keeps by hand stand."""
+    own = [loop.first + loop.position for loop in active if loop.first is not None]
+    return own + [known.value for known in counting.hand_kept.values()]
+
+
 def _moves_to(test: Periodic, loop: Loop) -> int:
     """How often its driver must move on until it turns; 0 for never."""
     known = counting.hand_kept.get(test.driver)
@@ -76,7 +93,7 @@ def _open_tests(loop: Loop, active: Sequence[Loop]) -> list[tuple[int, Periodic]
     """Those that the real job comes to and no rank has, each with its distance."""
     return [
         (moves, test)
-        for test in _known.values()
+        for test in known_tests()
         if test.site not in _reached_anywhere and (test.site, test.driver) not in _tried
         if (moves := _moves_to(test, loop)) and moves <= _moves_left(test.driver, loop, active)
     ]
@@ -90,13 +107,6 @@ class Jumper:
         """The nearest test that some rank has seen and none has reached."""
         if self._jumps >= _JUMPS_PER_LOOP or process.plan.side_run:
             return None
-        for record in _log_reader().read_new():
-            if record.script_stage != process.stage:
-                continue
-            if isinstance(record, Periodic):
-                _known[record.site, record.loop, record.driver] = record
-            elif isinstance(record, Reached):
-                _reached_anywhere.add(record.site)
         options = [pair for pair in _open_tests(self._loop, self._active) if self._is_next(*pair)]
         if not options:
             return None

@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import functools
 import itertools
+import math
 import os
 import sys
 import time
@@ -18,6 +19,7 @@ from ..core import attribution, events, frames, rewriting
 from ..core.process import process
 from ..core.registry import Registry
 from ..introspect.values import length_of
+from ..memory.keeping import Keeping
 from ..training import growth
 from ..training.counters import Reading, counters
 from . import artifacts, counting, jumps, rewriter, skipped_files, watching
@@ -86,6 +88,7 @@ class Loop:
         self.first: int | None = None
         # The true number of batches, where a loader drives it.
         self.loader_length: int | None = None
+        self.real_share = 1.0
         self.turns = 0
         self._played: list[int] = []
         self._entered = time.monotonic()
@@ -118,6 +121,10 @@ class Loop:
         return next((n for n in (length, self.loader_length, self._most) if n is not None), None)
 
     @property
+    def real_turns(self) -> float:
+        return jumps.turns_of(self) * self.real_share
+
+    @property
     def has_no_order(self) -> bool:
         """Whether it may go in another order in another process."""
         is_set = type(self._iterable) in (set, frozenset) and len(self._iterable) > 1
@@ -143,7 +150,7 @@ class Loop:
         self._key = f"{self.site.id}-{entry[1]}-{_entries[entry]}"
         self._began = process.now()
         self._model = self._stepped_at = self._turns_after_jump = 0
-        self._meter = growth.Meter()
+        self._meter, self._keeping = growth.Meter(), Keeping(self.site.id, self.place)
         self._jumper = jumps.Jumper(self, active)
 
     @attribution.our_own_work()
@@ -193,6 +200,7 @@ class Loop:
         if turn.steps:
             self.period, self._stepped_at = self.turns - self._stepped_at, self.turns
         self._meter.sample()
+        self._keeping.sample()
         return True
 
     def _read(self) -> Readings:
@@ -205,7 +213,8 @@ class Loop:
             done.steps,
             counters.has_unapplied_gradients,
             self._turns_after_jump,
-            self._meter.wants_more(0 if process.plan.patient else seconds),
+            self._meter.wants_more(0 if process.plan.patient else seconds)
+            or self._keeping.wants_more(self.real_turns),
             self._may_stop_early,
             self._jumper.propose(),
         )
@@ -224,6 +233,7 @@ class Loop:
         )
         if self._was_cut and not self.is_over_epochs:
             self._meter.report(place, self.site.fills, self.length)
+            self._keeping.report(self.real_turns, passes_around(self), trained)
         if self._was_cut and self._may_stop_early and self.site.early_stop and self.site.place.user:
             process.emit(Branches([self.site.early_stop], [False]))
 
@@ -239,6 +249,11 @@ class Loop:
             outer._holds_training_loop |= self.turns > 1 and done.steps >= (
                 1 if is_over_loader else 3
             )
+
+
+def passes_around(loop: Loop | None = None) -> float:
+    """How often the real job comes to this loop, or to the running line."""
+    return math.prod(outer.real_turns for outer in active if outer is not loop)
 
 
 def _agreed(name: str, decide: Callable[[], Decision]) -> Decision:

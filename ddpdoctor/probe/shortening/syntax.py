@@ -7,10 +7,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-_FILLING_METHODS = (
-    *("append", "extend", "add", "update", "insert", "setdefault", "put", "add_", "appendleft"),
-    *("push", "process", "collect", "accumulate", "add_batch"),
-)
+from ..introspect.source import FILLING_METHODS
+
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _STOPS_EARLY = re.compile(r"(?<!no_)stop|patience|early|improve|plateau|bad_epochs", re.I)
 ORDERS = {
@@ -48,7 +46,7 @@ def filled_by(loop: ast.AST) -> list[str]:
     for node in own_nodes(loop):
         if isinstance(node, ast.AugAssign):
             found.append(node.target)
-        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _FILLING_METHODS:
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in FILLING_METHODS:
             found.append(node.func.value)  # type: ignore[attr-defined]
         elif isinstance(node, ast.Assign):
             used = variables_in(node.value)

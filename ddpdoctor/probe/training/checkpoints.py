@@ -23,7 +23,7 @@ EXTENSIONS: Registry[str] = Registry(".ckpt")
 _LIKELY_CHECKPOINT = re.compile(r"\.pkl$|(model|checkpoint|ckpt)[^/]*\.bin$")
 _LOCK = re.compile(r"[./_-]lock$")
 _MAX_RECORDS = 2000
-_noted: set[tuple[str, bool, int]] = set()
+_noted: set[tuple[str, bool, int, int]] = set()
 _locked: set[int] = set()
 # Files other than checkpoints that the job wrote, and read after a loop had been cut short.
 _logs_read: set[str] = set()
@@ -36,7 +36,7 @@ def _is_named_as_checkpoint(path: str) -> bool:
 
 
 def _note(path: str, is_write: bool, is_rename: bool = False) -> None:
-    key = (path, is_write, counters.collectives)
+    key = (path, is_write, counters.collectives, counters.steps if is_write else 0)
     if key in _noted or len(_noted) > _MAX_RECORDS or process.is_loading_in_this_thread():
         return
     _noted.add(key)
@@ -48,6 +48,8 @@ def _note(path: str, is_write: bool, is_rename: bool = False) -> None:
         use = FileUse(path, is_write, is_checkpoint, counters.collectives, frames.caller())
         use.is_atomic = is_rename or any(map(descriptors.is_locked, _locked))
         process.emit(use)
+    if is_checkpoint and is_write:
+        events.checkpoint_written.emit(path)
 
 
 def _is_cached(path: str) -> bool:

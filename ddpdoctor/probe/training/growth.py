@@ -36,7 +36,7 @@ def _tensors_kept() -> int:
     return len(_delivered)
 
 
-def _slope(seen: list[int], least: float) -> float:
+def slope(seen: list[int], least: float) -> float:
     """The growth in each turn; 0 unless it grew through both of the last two thirds."""
     third = len(seen) // 3
     if third < 2:
@@ -58,8 +58,8 @@ class Meter:
             self._values["memory"].append(usage.private_memory(os.getpid()))
 
     def _growing(self) -> dict[Resource, float]:
-        slopes = {name: _slope(seen, _LEAST_PER_TURN[name]) for name, seen in self._values.items()}
-        return {name: slope for name, slope in slopes.items() if slope}
+        rises = {name: slope(seen, _LEAST_PER_TURN[name]) for name, seen in self._values.items()}
+        return {name: rise for name, rise in rises.items() if rise}
 
     def wants_more(self, seconds: float) -> bool:
         opened, memory = self._values["descriptors"], self._values["memory"]
@@ -70,8 +70,6 @@ class Meter:
         return has_room and any(seconds < _CONFIRMING_SECONDS[name] for name in self._growing())
 
     def report(self, place: Frame, fills: list[str], length: int | None) -> None:
-        for name, slope in self._growing().items():
+        for name, rise in self._growing().items():
             seen = self._values[name]
-            process.emit(
-                Growth(name, place, slope, len(seen), length, seen[-1], self._limit, fills)
-            )
+            process.emit(Growth(name, place, rise, len(seen), length, seen[-1], self._limit, fills))

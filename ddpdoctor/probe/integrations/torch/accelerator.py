@@ -28,7 +28,7 @@ def start_stand_in(kind: DeviceKind) -> None:
 
 
 def _start(kind: DeviceKind, torch: Any) -> None:
-    from .stand_in import api, arrivals, mode, npu_backend, parallel, shims
+    from .stand_in import api, arrivals, attention, autocast, mode, npu_backend, parallel, shims
 
     if kind == "npu":
         npu_backend.require_support()
@@ -44,7 +44,7 @@ def _start(kind: DeviceKind, torch: Any) -> None:
     api.offer_as_accelerator()
     if is_first:
         mode.turn_on()
-        for part in (mode, shims, parallel, arrivals):
+        for part in (mode, shims, autocast, attention, parallel, arrivals):
             patching.install(*part.PATCHES, library="torch")
 
 
@@ -66,12 +66,15 @@ def _choose(torch: Any) -> None:
     # With fewer devices than ranks, a rank would fail by our doing.
     is_enough = count >= process.seat.local_size
     is_enough &= not (process.seat.needs_stand_in or process.plan.needs_stand_in)
+    is_enough &= not process.plan.shape_only
     if kind and process.claim("real-devices"):
         process.emit(Accelerator(kind, False, count, False))
     if kind and wanted in ("auto", kind) and is_enough:
         real_devices.watch(kind, count)
         return
     patching.install(wrap("torch", "compile", _compile_nothing), library="torch")
+    if _can_mark(torch):
+        patching.install(Patch("torch", "a look at each kernel", _see_kernels), library="torch")
     if wanted == "none":
         return
     if _can_mark(torch):
@@ -81,6 +84,12 @@ def _choose(torch: Any) -> None:
         process.emit(
             NotExamined("device use", "the stand-in accelerator needs a later torch, such as 2.4")
         )
+
+
+def _see_kernels(torch: Any) -> None:
+    from .dispatch import mode
+
+    mode.start()
 
 
 def _compile_nothing(compile_for_real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ....evidence.job import CulpritKind
 from ....evidence.measures import HoldingKind
+from ...core.process import process
 from ...introspect import values
 from ...introspect.value_types import ArrayType, Summary
 from ...loaders.generators import GeneratorType
@@ -50,6 +51,13 @@ class Tensor(ArrayType):
 
     def are_alike_and_finite(self, arrays: Sequence[Any]) -> bool:
         return math.isfinite(sys.modules["torch"].stack(arrays).sum())
+
+    def is_made_up(self, array: Any) -> bool:
+        if not process.plan.shape_only:
+            return False
+        from .shape_only import storages
+
+        return storages.state_of(marks.storage_of(array)) >= storages.MADE_UP
 
     def holding_kind(self, array: Any) -> HoldingKind:
         return "tensor"

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ....evidence.rehearsal import WeightRole, Weights
+from ....evidence.rehearsal import UNKNOWN, WeightRole, Weights
 from ...core import attribution, frames
 from ...core.process import process
 from ...introspect import values
@@ -45,6 +45,10 @@ def _parameters(optimizer: Any) -> list[Any]:
     return [p for group in optimizer.param_groups for p in group["params"] if not _is_sharded(p)]
 
 
+def _digest(tensor: Any) -> int:
+    return UNKNOWN if values.is_made_up(tensor) else values.digest(tensor)
+
+
 def _is_due(step: int) -> bool:
     return step & (step - 1) == 0  # 1, 2, 4, 8, ...
 
@@ -69,12 +73,12 @@ def before_step(optimizer: Any) -> None:
         return
     parameters = _parameters(optimizer)
     if optimizer not in _histories:
-        first = {id(parameter): values.digest(parameter) for parameter in parameters}
+        first = {id(parameter): _digest(parameter) for parameter in parameters}
         _histories[optimizer] = _History(next(_numbers), first, sum(_updates.values()))
     history = _histories[optimizer]
     history.steps += 1
     if _is_due(history.steps):
-        history.gradients = {id(p): values.digest(p.grad) for p in parameters}
+        history.gradients = {id(p): _digest(p.grad) for p in parameters}
 
 
 @attribution.our_own_work()
@@ -112,7 +116,7 @@ def _report(optimizer: Any, history: _History) -> None:
             history.steps,
             [name for name, _, _ in rows],
             [role for _, role, _ in rows],
-            [values.digest(tensor) for _, _, tensor in rows],
+            [_digest(tensor) for _, _, tensor in rows],
             [history.gradients.get(id(tensor), 0) for _, _, tensor in rows],
             [history.first_values.get(id(tensor), 0) for _, _, tensor in rows],
             frames.caller(),

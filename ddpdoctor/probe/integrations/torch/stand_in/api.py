@@ -14,11 +14,12 @@ import torch
 import torch.utils._device
 
 from ....core.patching import Call
+from ....core.process import process
 from ....devices import visible
 from ....devices.context import context, rule_error
 from . import marks, streams
 
-_MEMORY = 80 << 30
+_MEMORY = process.plan.gpu_memory or 80 << 30
 _RNG_STATE_BYTES = 16
 _DOING_NOTHING = (
     "empty_cache manual_seed manual_seed_all seed seed_all set_rng_state set_rng_state_all "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from typing import Any
 
@@ -9,7 +10,9 @@ import torch
 
 from ....core.patching import Call
 from ....devices.context import context, rule_error
-from . import host, left_behind, marks, mixing
+from ..dispatch import doing
+from ..dispatch.low_precision import LOW, converted
+from . import autocast, host, left_behind, marks, mixing
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -32,16 +35,8 @@ TORCHS_MODULES = (
 )  # fmt: skip
 _INDEXING = ("__getitem__", "__setitem__")
 _CONVERTERS = ("tensor", "as_tensor", "asarray")
-_LOW_PRECISION = (torch.float16, torch.bfloat16)
-_NO_CPU_KERNEL = re.compile(r"not implemented for '(Half|BFloat16)'")
+_NO_CPU_KERNEL = re.compile(r"not implemented for '(Half|BFloat16)'|primitive descriptor")
 _MIXED_TYPES = re.compile(r"dtype|scalar type|should be the same")
-# Mixed precision is slow on CPUs, so it is off. Once the job has asked for it, an operation that
-# autocast would have made to fit is repeated in float32.
-_autocast: list[bool] = []
-
-
-def note_autocast() -> None:
-    _autocast[:] = [True]
 
 
 def tensors_in(items: Any) -> list[Any]:
@@ -80,7 +75,10 @@ def compute(func: Call, args: Args, kwargs: Kwargs) -> Any:
             device, source = mark, tensor
     is_torchs = getattr(func, "__module__", None) in TORCHS_MODULES
     if source is None:
-        result = func(*args, **kwargs)
+        # The job's autocast is for the device, and leaves the host's tensors alone.
+        is_spared = autocast.is_for_device() and inputs and all(map(marks.read_host, storages))
+        with autocast.turned_off() if is_spared else contextlib.nullcontext():
+            result = func(*args, **kwargs)
         if is_torchs:
             _note_on_host(result, inputs, storages)
         return result
@@ -88,7 +86,12 @@ def compute(func: Call, args: Args, kwargs: Kwargs) -> Any:
         context.use(source)
     if is_mixed and is_torchs and host.is_trusted():
         _refuse_mixing(name, args, kwargs)
-    result = _run(func, args, kwargs)
+    # Not with a context manager, as this runs for every call.
+    before, doing.now.on_device = doing.now.on_device, True
+    try:
+        result = _run(func, name, args, kwargs)
+    finally:
+        doing.now.on_device = before
     if name in _FACTORIES or (name in _CONVERTERS and args and not isinstance(args[0], Tensor)):
         host.note(result, host.here())
     elif not is_mixed or _is_result_on_device(name, source, inputs):
@@ -136,17 +139,6 @@ def gradient(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
     return gradient
 
 
-def attention(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
-    """DTensor cannot shard the CPU's fused kernel."""
-    if not args or type(args[0]).__name__ != "DTensor":
-        return compute(func, args, kwargs)
-    from torch.distributed.tensor.experimental import implicit_replication
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
-    with sdpa_kernel(SDPBackend.MATH), implicit_replication():  # that makes a plain mask
-        return compute(func, args, kwargs)
-
-
 def histogram(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
     """CUDA's takes integers too, and mixtures of experts count their tokens with it."""
     if not args or args[0].is_floating_point() or mark_of(args[0]) is None:
@@ -169,21 +161,18 @@ def pack(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
     return data, lengths
 
 
-def _run(func: Call, args: Args, kwargs: Kwargs) -> Any:
+def _run(func: Call, name: str, args: Args, kwargs: Kwargs) -> Any:
+    """What the CPU's autocast, or its kernels, cannot do in half precision is done in float32."""
+    is_autocast = autocast.is_on()
     try:
-        return func(*args, **kwargs)
+        return func(*(autocast.as_on_device(name, args, kwargs) if is_autocast else args), **kwargs)
     except RuntimeError as error:
-        is_autocast = _autocast and _MIXED_TYPES.search(str(error))
-        low = [t.dtype for t in tensors_in((*args, *kwargs.values())) if t.dtype in _LOW_PRECISION]
-        is_in_place = getattr(func, "__name__", "").endswith("_")
-        if not low or is_in_place or not (is_autocast or _NO_CPU_KERNEL.search(str(error))):
+        is_mixed = is_autocast and _MIXED_TYPES.search(str(error))
+        low = [t.dtype for t in tensors_in((*args, *kwargs.values())) if t.dtype in LOW]
+        is_lacking = _NO_CPU_KERNEL.search(str(error)) and (low or is_autocast)
+        if name.endswith("_") or not (is_mixed or is_lacking):
             raise
-    result = func(*_widened(args), **{name: _widened(value) for name, value in kwargs.items()})
+    with autocast.turned_off():
+        result = func(*converted(args, LOW, torch.float32), **converted(kwargs, LOW, torch.float32))
     is_float = isinstance(result, Tensor) and result.is_floating_point()
     return result.to(low[0]) if is_float and not is_autocast else result
-
-
-def _widened(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_widened, value))
-    return value.float() if isinstance(value, Tensor) and value.dtype in _LOW_PRECISION else value

@@ -18,7 +18,6 @@ from . import marks
 _answers: dict[bool, Any] = {}
 # "unsure": the job may hold a "cpu" that stands for a device. "misled": it may have acted on one.
 _doubts: set[str] = set()
-_is_users: dict[str, bool] = {}
 
 
 class Origin(NamedTuple):
@@ -34,16 +33,7 @@ def is_plain(tensor: Any) -> bool:
 
 
 def here(how: str = "made") -> Origin:
-    """The user's innermost line. This runs for each new tensor, so it builds no stack."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        file = frame.f_code.co_filename
-        if file not in _is_users:
-            _is_users[file] = frames.frame_at(file, 0, "").user
-        if _is_users[file]:
-            return Origin(file, frame.f_lineno, frame.f_code.co_name, how)
-        frame = frame.f_back
-    return Origin(how=how)
+    return Origin(*frames.user_line(sys._getframe(1)), how)
 
 
 def origin_of(tensor: Any) -> Origin | None:

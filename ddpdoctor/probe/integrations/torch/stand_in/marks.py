@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
+from ....core.registry import Event
 from ....devices.context import context
 from ....introspect import values
 
+# A storage has come to be on a device, or on the host.
+PLACED: Event[Callable[[Any, bool], None]] = Event()
 _MARK, _HOST_MARK = "_stand_in_device", "_stand_in_origin"
 # torch's own code is told "cpu". Each device has its own such object, so that when torch hands it
 # back, as in `y.to(x.device)`, we know which device was meant.
@@ -35,6 +39,7 @@ def write(storage: Any, device: Any) -> None:
     if storage is not None:
         setattr(storage, _MARK, device)
         setattr(storage, _HOST_MARK, None)
+        PLACED.emit(storage, device is not None)
 
 
 def read_host(storage: Any) -> Any:
@@ -44,6 +49,8 @@ def read_host(storage: Any) -> Any:
 def write_host(storage: Any, origin: Any) -> None:
     if storage is not None:
         setattr(storage, _HOST_MARK, origin)
+        if origin is not None:
+            PLACED.emit(storage, False)
 
 
 def device_of(tensor: Any) -> Any:

@@ -13,7 +13,7 @@ import torch.utils._device
 from ....core.patching import Call, wrap
 from ....core.process import process
 from ....devices.context import context
-from . import computing, marks, questions, transfers
+from . import attention, computing, marks, questions, transfers
 from .computing import Args, Kwargs, Tensor
 
 
@@ -82,7 +82,8 @@ _SPECIAL: dict[Any, Call] = {
     Tensor.histc: computing.histogram,
     torch._pack_padded_sequence: computing.pack,
     torch._pad_packed_sequence: computing.pack,
-    torch.nn.functional.scaled_dot_product_attention: computing.attention,
+    torch.nn.functional.scaled_dot_product_attention: attention.scaled_dot_product,
+    torch.nn.functional.multi_head_attention_forward: attention.multi_head,
     Tensor.numpy: questions.to_numpy,
     Tensor.__array__: questions.to_numpy,
     Tensor.pin_memory: transfers.pin,

@@ -119,10 +119,15 @@ def _take_over(module: Any) -> None:
                 marks.write(marks.storage_of(tensor), marks.named_by(context.kind))
 
 
+def _disguised_device(*unused: Any) -> Any:
+    """With it, what FSDP gathers is known to be on the device, and what it offloads is not."""
+    return marks.disguise(marks.named_by(context.kind))
+
+
 def _fsdp(real: Call, self: Any, module: Any, *args: Any, **kwargs: Any) -> None:
     host.note_substitute()
     _take_over(module)
-    options = {**kwargs, "device_id": torch.device("cpu"), "sync_module_states": False}
+    options = {**kwargs, "device_id": _disguised_device(), "sync_module_states": False}
     real(self, module, *args, **options)
 
 
@@ -209,6 +214,7 @@ PATCHES = [
     wrap(_MESH, "init_device_mesh", _mesh_on_cpu(0), also_in=_DIST),
     wrap(_FSDP, "FullyShardedDataParallel.__init__", _fsdp),
     wrap(_FSDP, "FullyShardedDataParallel.forward", _fsdp_forward),
+    wrap(f"{_DIST}.fsdp._fully_shard._fsdp_init", "_get_device_from_mesh", _disguised_device),
     wrap(_SHARDED, "FSDPState.init", _sharded_init),
     wrap(_SHARDED, "FSDPState._root_pre_forward", _sharded_forward),
     wrap("torch", f"{_DDP}.__init__", _ddp, "device use"),

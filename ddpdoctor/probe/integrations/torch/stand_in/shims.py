@@ -1,4 +1,4 @@
-"""Shims that carry the usual GPU training code: mixed precision, generators, checkpoints."""
+"""Shims that carry the usual GPU training code: loss scaling, generators, checkpoints."""
 
 from __future__ import annotations
 
@@ -8,19 +8,9 @@ import torch
 
 from ....core.patching import Call, Patch, replace, wrap
 from ....devices.context import context
-from . import api, computing, marks
+from . import api, marks
 
 _BEFORE_THE_CPU = 5  # torch.load asks its handlers in order; the CPU's has 10
-
-
-def _autocast(real: Call, self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
-    kwargs.update(zip(("dtype", "enabled", "cache_enabled"), args))
-    if marks.named_by(device_type) is None:
-        real(self, device_type, **kwargs)
-        return
-    real(self, "cpu", enabled=False)
-    if kwargs.get("enabled", True):
-        computing.note_autocast()
 
 
 def _storage_to_device(storage: Any, device: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -69,9 +59,6 @@ def _with_the_cpu(real: Call, *args: Any, **kwargs: Any) -> list[str]:
 
 _CAPTURABLE = "adadelta adam adamax asgd nadam radam rmsprop rprop"
 PATCHES = [
-    # A job that asks for flash attention turns off the one kernel that the CPU always has.
-    wrap("torch._C", "_set_sdp_use_math", lambda real, is_enabled: real(True)),
-    wrap("torch", "autocast.__init__", _autocast),
     wrap("torch", "amp.GradScaler.__init__", api.on_cpu(1, "device")),
     wrap("torch", "Tensor.record_stream", lambda real, tensor, stream: context.use(tensor)),
     wrap("torch", "set_default_tensor_type", _default_tensor_type),
@@ -80,6 +67,8 @@ PATCHES = [
         wrap(f"torch.optim.{name}", "_get_capturable_supported_devices", _with_the_cpu)
         for name in _CAPTURABLE.split()
     ),
+    # On a GPU they work on all parameters at once by default, with larger temporaries.
+    wrap("torch.optim.optimizer", "_get_foreach_kernels_supported_devices", _with_the_cpu),
     Patch("torch", "devices in checkpoints", _patch_checkpoints),
     replace("torch", "Generator", _generator_class),
 ]

@@ -8,6 +8,7 @@ import torch
 
 from ....core.patching import Call
 from ....devices.context import context, rule_error
+from ..dispatch import doing
 from . import api, host, marks
 from .computing import TORCHS_MODULES, Args, Kwargs, Tensor, compute, mark_of
 from .questions import is_torch, note_if_lost
@@ -25,7 +26,9 @@ def _placed(result: Any, source: Any, device: Any) -> Any:
     is_view = source is not None and (
         not isinstance(source, Tensor) or marks.storage_of(result) is marks.storage_of(source)
     )
-    result = result.clone() if is_view else result
+    if is_view:
+        with doing.meanwhile(on_device=device is not None):
+            result = result.clone()
     marks.write(marks.storage_of(result), device)
     return result
 
@@ -58,7 +61,8 @@ def make(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
     device = marks.named_by(name)
     source = args[0] if args else kwargs.get("data")
     _note_transfer(source, device)
-    result = func(*args, **({**kwargs, "device": "cpu"} if device is not None else kwargs))
+    with doing.meanwhile(on_device=device is not None):
+        result = func(*args, **({**kwargs, "device": "cpu"} if device is not None else kwargs))
     shared = source if getattr(func, "__name__", "") in ("as_tensor", "asarray") else None
     result = _placed(result, shared, device)
     if device is None and getattr(func, "__module__", None) in TORCHS_MODULES:
@@ -75,7 +79,8 @@ def to(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
     _note_transfer(tensor, device)
     if device is not None and not isinstance(name, Tensor):
         rest, kwargs = (["cpu", *rest[1:]], kwargs) if rest else ([], {**kwargs, "device": "cpu"})
-    result = _placed(func(tensor, *rest, **kwargs), tensor, device)
+    with doing.meanwhile(on_device=device is not None):
+        result = _placed(func(tensor, *rest, **kwargs), tensor, device)
     if device is not None:
         return result
     if isinstance(name, Tensor):

@@ -1,0 +1,1 @@
+"""Shape-only runs: heavy kernels are skipped, and their results take no memory."""

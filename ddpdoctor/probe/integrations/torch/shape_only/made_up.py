@@ -1,0 +1,112 @@
+"""The values that a skipped kernel's results get. They are the same on every rank.
+
+Numbers are finite, positive and unequal, so that logarithms, metrics and rankings work. Indexes are
+valid and spread out, so that each class is predicted and each expert is chosen.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+from ....core.process import process
+from ..dispatch.operators import HEAVY, Args, Kwargs, Operator, is_heavy_as
+from . import storages
+from .outlines import Result
+
+_TYPICAL, _HOPEFUL = 0.5, 0.001
+_TRUTH = "_shape_only_truth"
+# The integers that they return are positions along `dim`.
+_CHOOSING = {
+    "argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "mode", "multinomial",
+}  # fmt: skip
+
+
+@functools.cache
+def _numbers() -> Any:
+    generator = torch._C.Generator().manual_seed(int(process.plan.is_hopeful))
+    return torch.rand(HEAVY, generator=generator, dtype=torch.float32) / 2 + _TYPICAL / 2
+
+
+def _typical_element(tensor: Any) -> Any:
+    if storages.state(tensor) != storages.HOLLOW and tensor.numel():
+        return tensor[(0,) * tensor.dim()]
+    value = _truth_of(tensor) if tensor.dtype is torch.bool else _TYPICAL
+    return torch.full((), value).to(tensor.dtype)
+
+
+def _truth_of(mask: Any) -> bool:
+    return bool(getattr(mask.untyped_storage(), _TRUTH, False))
+
+
+def _truth(operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Any]) -> bool:
+    """A mask is the same throughout: what the kernel makes of one element of each input."""
+    try:
+        if operator.is_pointwise or operator.ignores_values:
+            single = [_typical_element(a) if isinstance(a, torch.Tensor) else a for a in args]
+            return bool(operator.call(*single, **kwargs).all())
+        return bool(_typical_element(inputs[0]))
+    except Exception:
+        return False
+
+
+def _positions(operator: Operator, args: Args, kwargs: Kwargs, shape: tuple[int, ...]) -> Any:
+    source, dim = args[0], operator.named(args, kwargs).get("dim")
+    if dim is None:
+        dim = None if operator.name.startswith("arg") else -1
+    choices = source.numel() if dim is None else source.shape[dim]
+    positions = torch.arange(math.prod(shape)) % choices
+    if dim is None or len(shape) != source.dim():
+        return positions.view(shape)
+    lengths = list(shape)
+    lengths.append(lengths.pop(dim))
+    return positions.view(lengths).movedim(-1, dim)
+
+
+def result(operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Any], like: Result) -> Any:
+    count, dtype = math.prod(like.shape), like.dtype
+    is_true = dtype is torch.bool and _truth(operator, args, kwargs, inputs)
+    is_choice = dtype is torch.int64 and operator.name in _CHOOSING
+    if is_heavy_as(count, dtype) or (count > HEAVY and not (is_true or is_choice)):
+        storage = storages.new_hollow(like.size)
+        setattr(storage, _TRUTH, is_true)
+        return torch.empty(0, dtype=dtype).set_(storage, 0, like.shape, like.strides)
+    tensor = torch.empty_strided(like.shape, like.strides, dtype=dtype)
+    if is_choice and count:
+        tensor.copy_(_positions(operator, args, kwargs, like.shape))
+    elif dtype.is_floating_point and count > 1 and 0 not in like.strides:
+        tensor.copy_(_numbers()[:count].view(like.shape))
+    elif dtype.is_floating_point:
+        tensor.fill_(_HOPEFUL if process.plan.is_hopeful else _TYPICAL)
+    elif operator.name == "sum" and inputs[0].dtype is torch.bool and count:
+        tensor.fill_(int(_typical_element(inputs[0])) * inputs[0].numel() // count)
+    else:
+        tensor.fill_(is_true)
+    storages.set_state(tensor.untyped_storage(), storages.MADE_UP)
+    return tensor
+
+
+def write_out(mask: Any) -> None:
+    """A real kernel is about to read it."""
+    if mask.dtype is torch.bool and _truth_of(mask):
+        mask.untyped_storage().fill_(1)
+        setattr(mask.untyped_storage(), _TRUTH, False)
+        storages.set_state(mask.untyped_storage(), storages.MADE_UP)
+
+
+def correct(operator: Operator, inputs: list[Any], computed: Any) -> None:
+    """What a real kernel made of made-up values must not look like a training that has failed."""
+    is_hopeful, is_single = process.plan.is_hopeful, computed.numel() == 1
+    if computed.dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
+        if is_hopeful and is_single and "loss" in operator.name:
+            computed.fill_(_HOPEFUL)
+        elif 0 not in computed.stride():
+            endless = _TYPICAL if is_single else math.inf
+            computed.nan_to_num_(_TYPICAL, endless, -endless)
+    elif is_hopeful and operator.name == "eq" and len(inputs) == 2:
+        is_against_labels = min(map(storages.state, inputs)) == storages.REAL
+        if is_against_labels and inputs[0].shape == inputs[1].shape:
+            computed.fill_(True)

@@ -1,0 +1,118 @@
+"""Notice that a loop holds more on the device with every turn, and find the line that keeps it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any
+
+from ...evidence.base import Frame
+from ...evidence.full_size import HORIZON, MemoryKept
+from ..core import frames
+from ..core.process import process
+from ..core.registry import Event
+from ..introspect import object_graph, source
+from ..training import growth
+from .forecast import ledger
+
+# Whether a value holds a block that was made after this reading of `blocks_made`, or a graph.
+HOLDS_NEW_BLOCK: Event[Callable[[Any, int], bool | None]] = Event()
+_CONFIRMING_TURNS, _CONFIRMING_SECONDS = 300, 15.0
+_FEWEST_TURNS, _FEWEST_TO_CONFIRM = 3, 12
+# Less than this in all is not worth more turns.
+_NEGLIGIBLE = 64 << 20
+
+# By loop: the blocks that its first pass made after its second turn, and how much it kept.
+_first_passes: dict[str, tuple[int, int, int]] = {}
+
+
+def rise(held: list[int]) -> float:
+    """The growth in each turn. The first turn is left out, as it sets things up."""
+    if len(held) > 6:
+        return growth.slope(held[1:], 1)
+    gains = [after - before for before, after in zip(held, held[1:])]
+    return min(gains[-3:]) if len(held) >= _FEWEST_TURNS and min(gains) > 0 else 0
+
+
+class Keeping:
+    """Of one pass through a loop."""
+
+    def __init__(self, loop: str, place: Frame | None) -> None:
+        self._loop, self._place = loop, place
+        self._held: list[int] = []
+        self._peaks: list[int] = []
+        self._mark, self._began = ledger.mark(), process.now()
+        self._made_before = ledger.blocks_made
+        self._keeper: tuple[Frame | None, str, float] | None = None
+
+    def sample(self) -> None:
+        self._held.append(ledger.total)
+        self._peaks.append(ledger.peak_since(self._mark))
+        self._mark = ledger.mark()
+
+    def _per_turn(self, turns: float) -> int:
+        """0 if it is of no account. Joining what is kept into one tensor raises the peak twice."""
+        kept = rise(self._held)
+        if not kept or kept * (HORIZON if turns == math.inf else turns) < _NEGLIGIBLE:
+            return 0
+        return int(max(kept, min(rise(self._peaks[1:]), 2 * kept)))
+
+    def _is_carried_over(self) -> bool:
+        """Whether what an earlier pass kept is still there."""
+        first, last, kept = _first_passes.get(self._loop, (0, 0, 0))
+        return last <= self._made_before and kept > 0 and ledger.held_of(first, last) >= kept
+
+    def _is_confirmed(self) -> bool:
+        seen, limit = len(self._held), process.plan.gpu_memory or math.inf
+        is_long = seen >= _CONFIRMING_TURNS or process.now() - self._began > _CONFIRMING_SECONDS
+        return seen >= _FEWEST_TO_CONFIRM and (is_long or self._peaks[-1] > limit)
+
+    def wants_more(self, turns: float) -> bool:
+        is_open = not process.plan.side_run and len(self._held) < turns
+        return is_open and bool(self._per_turn(turns)) and not self._is_confirmed()
+
+    def report(self, turns: float, passes: float, trains: bool) -> None:
+        """`turns` are those of one pass in the real job, which makes `passes` of them."""
+        kept, seen = int(rise(self._held)), len(self._held)
+        turns *= passes if self._is_carried_over() else 1
+        if kept:
+            _first_passes[self._loop] = self._made_before, ledger.blocks_made, kept * seen // 2
+        per_turn = self._per_turn(turns)
+        if not (per_turn or self._keeper):  # else it takes back what it has reported
+            return
+        place, holder, room = self._keeper = self._keeper or _keeper(self._place, self._made_before)
+        most = min(turns, room)
+        process.emit(
+            MemoryKept(
+                self._loop,
+                place,
+                holder,
+                per_turn,
+                self._peaks[-1],
+                seen,
+                None if most == math.inf else int(most),
+                trains,
+                self._is_confirmed(),
+            )
+        )
+
+
+def _keeper(loop: Frame | None, made_before: int) -> tuple[Frame | None, str, float]:
+    """The line that fills a variable with new tensors, that variable, and how many it can hold."""
+    roots: dict[str, Any] = {}
+    for frame in reversed(frames.running_user_frames()):
+        roots.update({k: v for k, v in frame.f_locals.items() if not k.startswith("__")})
+    tensors: Counter[str] = Counter()
+    holders: dict[str, object_graph.Held] = {}
+    for held in object_graph.walk(roots):
+        if HOLDS_NEW_BLOCK.ask(held.value, made_before):
+            named = next(link for link in held.lineage() if link.attribute or not link.parent)
+            tensors[named.path] += 1
+            holders[named.path] = named
+    for path, _ in tensors.most_common():
+        holder = holders[path]
+        if (place := source.filled_at(holder.attribute or path, loop)) is not None:
+            room = holder.value.maxlen if isinstance(holder.value, deque) else None
+            return place, path, room or math.inf
+    return loop, "", math.inf
