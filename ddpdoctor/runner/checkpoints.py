@@ -44,13 +44,20 @@ def _count(saves: list[Saving], left: int, is_any_removed: bool) -> int | None:
     return left if is_overwritten or not is_numbered else last.times and max(last.times, left)
 
 
+def _checkpoint_of(path: str, made: set[str]) -> str:
+    """The files in a numbered folder that the job has made are one checkpoint."""
+    folder = os.path.dirname(path)
+    return folder if folder in made and _NUMBER.search(os.path.basename(folder)) else path
+
+
 def kept_by(result: Attempt, folder: RunFolder) -> list[Record]:
     view, has_stubs = View(folder), bool(result.of(ShapeOnly))
     with contextlib.closing(view.journal):
         view.refresh()
     by_name: dict[str, list[Saving]] = defaultdict(list)
+    made = set(result.end.diverted)
     for save in result.of(Saving):
-        by_name[_NUMBER.sub("N", save.path)].append(save)
+        by_name[_NUMBER.sub("N", _checkpoint_of(save.path, made))].append(save)
     places = {use.path: use.place for use in result.of(FileUse) if use.is_write}
     found: list[Record] = []
     for saves in by_name.values():
@@ -68,7 +75,7 @@ def kept_by(result: Attempt, folder: RunFolder) -> list[Record]:
         parent = next(parent for parent in Path(saves[0].path).parents if os.path.isdir(parent))
         found.append(
             Checkpoints(
-                own[-1].path,
+                _checkpoint_of(own[-1].path, made),
                 sum(sizes.values()) // left,
                 _count(list({save.moment: save for save in own}.values()), left, is_any_removed),
                 places.get(own[-1].path),

@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional
 
 from ....core.patching import Call, wrap
+from ....introspect import values
 from ..dispatch import doing
 from ..dispatch.low_precision import LOW
 from . import autocast
@@ -69,7 +70,7 @@ class _Recomputed(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, gradient: Any) -> Any:
         needs = ctx.needs_input_grad[1:]
         saved = ctx.saved_tensors
-        with doing.meanwhile(is_uncounted=True), torch.enable_grad():
+        with doing.meanwhile(is_uncounted=True), torch.enable_grad(), values.unobserved():
             tensors = [t.detach().requires_grad_() if n else t for t, n in zip(saved, needs)]
             wanted = [tensor for tensor, is_needed in zip(tensors, needs) if is_needed]
             found = iter(torch.autograd.grad(_plain(*tensors, **ctx.options), wanted, gradient))
