@@ -36,9 +36,11 @@ def _of_peak(evidence: Evidence, seen: Forecast, peak: MemoryPeak, limit: Device
         details.append(("overhead", f"with it, about {size_text(with_overhead(peak.size))}"))
     # More ranks may each get a smaller batch, or a smaller shard.
     is_over_anyway = not peak.is_sharded and sum(map(peak.parts.__getitem__, _STATE)) > limit.size
-    is_certain = seen.holds_for_real_size or is_over_anyway
-    if not is_certain:
-        details.append(("but", "the real job may have more ranks, and give each of them less"))
+    doubts = [f"{saver} did not run here, and may save memory" for saver in peak.savers]
+    if not seen.holds_for_real_size:
+        doubts.append("the real job may have more ranks, and give each of them less")
+    is_certain = is_over_anyway or not doubts
+    details += [("but", "; ".join(doubts))] * (not is_certain)
     return Finding(
         "error" if is_over and is_certain else "warning",
         title,

@@ -19,9 +19,11 @@ STUB = b"ddpdoctor left out "
 
 @dataclass
 class TooLarge(ScriptRecord):
-    """The model cannot be run with real values here. The process waits to be ended."""
+    """The model cannot be run with real values here."""
 
     why: str
+    # It has turned shape-only by itself. Otherwise it waits to be started again.
+    goes_on: bool
 
 
 @dataclass
@@ -61,6 +63,8 @@ class MemoryPeak(ScriptRecord):
     repeated_layer: str = ""
     recomputable: int = 0
     has_gradients: bool = False
+    # What the real job uses and the stand-in does not, and which may save memory.
+    savers: list[str] = field(default_factory=list)
 
     @property
     def size(self) -> int:

@@ -11,14 +11,14 @@ from ..protocol import guard
 from ..protocol.log import Writer
 from ..protocol.plan import FOLDER_VARIABLE, Command, Plan, RunFolder
 from . import integrations
-from .core import stack_dumps
+from .core import patching, stack_dumps
 from .core.integration import Feature
 from .core.process import process
 from .devices import watching
 from .guard import commands, denials, files, network, offline
 from .launch import made_up_peers, rendezvous
 from .lifecycle import children, crashes, main_script, seeding, shutdown, stopping
-from .loaders import capture, matrix, module_state, passes, watch
+from .loaders import capture, matrix, module_state, passes, trial, watch
 from .memory import forecast
 from .scan import session
 from .shortening import artifacts, feed, loops, producers, rewriter, skipped_files
@@ -41,6 +41,7 @@ def _only(*commands: Command) -> Callable[[Plan], bool]:
 
 def _install_matrix() -> None:
     capture.EXAMINERS.add(matrix.begin)
+    patching.install(*trial.PATCHES)
 
 
 # Each feature is followed by the integrations' patches for it. Where two patches wrap the same

@@ -157,6 +157,10 @@ class RunFolder:
     def clock(self) -> str:
         return self.note("clock")
 
+    @property
+    def too_large(self) -> str:
+        return self.note("too-large")
+
     def stop_flag(self, trial: str) -> str:
         return self.note(f"stop-{trial}")
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from ..evidence.base import Attribution, Record, ScriptRecord
+from ..evidence.full_size import TooLarge
 from ..evidence.job import Crash, JobEnded, NotExamined
 from ..evidence.rehearsal import FileUse
 from ..paths import shown
@@ -53,6 +54,10 @@ class Attempt:
     @property
     def is_cut_off(self) -> bool:
         return self.end.how in ("interrupted", "timeout", "memory", "diverged")
+
+    @property
+    def is_to_restart_shape_only(self) -> bool:
+        return not self.is_cut_off and any(not record.goes_on for record in self.of(TooLarge))
 
     @property
     def crash(self) -> Crash | None:

@@ -35,7 +35,7 @@ class Attempts:
     ) -> Attempt:
         result = attempt.run(target, plan, self._ranks, self._observer, inheriting)
         self._take_in(result, plan)
-        if self._turns_shape_only(result, plan):
+        if self._must_restart(result, plan):
             return self._side_attempt(plan, target)
         return result
 
@@ -51,19 +51,18 @@ class Attempts:
             self._target, plan, self._ranks, self._observer, None, partial(self._afterwards, plan)
         )
         self._take_in(result, plan)
-        if self._turns_shape_only(result, plan):
+        if self._must_restart(result, plan):
             self._keep(result)
             return self._run(plan)
         return result
 
-    def _turns_shape_only(self, result: Attempt, plan: Plan) -> bool:
-        """If so, this plan and all later ones are changed."""
-        if not result.of(TooLarge) or result.is_cut_off:
+    def _must_restart(self, result: Attempt, plan: Plan) -> bool:
+        """Shape-only, which this plan then is. So are all later ones."""
+        if not result.is_to_restart_shape_only:
             return False
-        why = result.of(TooLarge)[0].why
+        why = plan.too_large = self._plan.too_large
         self._observer.on_retry(f"{why}; skipping the model's heavy kernels")
-        for each in (plan, self._plan):
-            each.shape_only, each.too_large = True, why
+        plan.shape_only = True
         if plan.deadline:
             plan.deadline = min(plan.deadline + result.seconds, self._plan.deadline or math.inf)
         return True
@@ -79,6 +78,8 @@ class Attempts:
         attribution.attribute_crash(result, plan)
         if plan.makes_up_peers and not plan.side_run and self._plan.makes_up_peers:
             real_size.attribute_without_control(result)
+        for record in result.of(TooLarge)[:1]:
+            self._plan.shape_only, self._plan.too_large = True, record.why
         self._written.update(result.end.written)
 
     def _deadline(self, seconds: float) -> float:

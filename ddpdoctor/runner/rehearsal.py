@@ -173,10 +173,10 @@ class Rehearsal(Examination):
         return last
 
     def _afterwards(self, first: Plan, result: Attempt, folder: RunFolder) -> None:
+        if result.is_to_restart_shape_only:
+            return
         result.records += checkpoints.kept_by(result, folder)
-        is_whole = result.end.how in ("exited", "done") and not (
-            result.crash or result.of(TooLarge)
-        )
+        is_whole = result.end.how in ("exited", "done") and not result.crash
         saved = any(use.is_write and use.is_checkpoint for use in result.of(FileUse))
         has_agreed = CollectiveMatcher(result.records).divergence is None
         if not (is_whole and saved and has_agreed) or result.of(PeersMadeUp):
@@ -184,7 +184,8 @@ class Rehearsal(Examination):
         self._observer.on_retry("running it again on the checkpoint that it wrote")
         plan, target = replace(self._plan, side_run="resume"), self._target
         plan.devices, plan.needs_stand_in = first.devices, first.needs_stand_in
-        plan.shows_kernels, plan.shape_only = first.shows_kernels, bool(first.shape_only)
+        plan.shows_kernels = first.shows_kernels
+        plan.shape_only = bool(first.shape_only or result.of(TooLarge))
         plan.idle_timeout = min(plan.idle_timeout, result.seconds + plan.busy_timeout)
         target = replace(target, arguments=[*target.arguments, *self._resume_arguments])
         resumed = self._side_attempt(plan, target, folder)

@@ -142,7 +142,7 @@ class Supervisor:
         match record:
             case WantsLauncher():
                 self._is_to_restart = True
-            case TooLarge():
+            case TooLarge(goes_on=False):
                 self._is_too_large = True
             case Launched(is_shrunk=True, script_stage=0) if self._plan.stops_at_large_launch:
                 self._is_to_restart = True

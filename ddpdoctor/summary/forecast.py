@@ -105,6 +105,7 @@ def lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
         text += f" at the peak, {moment_text(peak)}"
         text += f" ({place_text(peak.place)})" if peak.place else ""
         text += f"\n{parts_text(forecast.parts)}"
+        text += f"\nwithout {' and '.join(peak.savers)}, which may save some" * bool(peak.savers)
         for kept in forecast.kept[:1]:
             where = f" at {place_text(kept.place)}" if kept.place else ""
             text += f"\n{size_text(kept.per_turn)} more is kept with each turn{where}"

@@ -172,6 +172,10 @@ class Process:
         thread = threading.current_thread()
         return thread is not threading.main_thread() and type(thread).__name__ != "_DummyThread"
 
+    def is_a_child(self) -> bool:
+        module = sys.modules.get("multiprocessing.process")
+        return bool(module and module.parent_process())
+
     def is_reimporting(self) -> bool:
         """Whether this is a spawned child that is still importing the script."""
         module = sys.modules.get("multiprocessing.process")

@@ -11,6 +11,7 @@ from ..core import attribution, events, frames, patching
 from ..core.patching import Call, wrap
 from ..core.process import process
 from ..core.registry import Registry
+from ..memory.forecast import forecast
 from .context import context
 
 # The names under which they are imported.
@@ -28,6 +29,8 @@ def _hides(name: str) -> bool:
         return False
     asker = next((f for f in reversed(frames.stack()) if "importlib" not in f.file), None)
     _hidden[name] = _hidden.get(name, False) or bool(asker and asker.user)
+    if _hidden[name]:
+        forecast.savers.add(name)
     return True
 
 

@@ -15,6 +15,7 @@ from ..devices import limits, visible
 from ..devices.context import context
 from ..launch import lines
 from ..launch.lines import BadLine, Launcher, Line
+from ..memory.forecast import forecast
 from ..shortening import library_loops
 from ..training import collectives
 
@@ -92,11 +93,21 @@ def _load_kernels(real: Call, builder: Any, /, *args: Any, **kwargs: Any) -> Any
     return _IdleKernels()
 
 
+def _initialize(real: Call, /, *args: Any, **kwargs: Any) -> Any:
+    forecast.is_sharded = True
+    # It keeps what it offloads in tensors that the stand-in may take to be on the device.
+    forecast.savers.add("DeepSpeed's kernels and offloading")
+    return real(*args, **kwargs)
+
+
 INTEGRATION = Integration(
     "deepspeed",
     "0.20",
     patches={
-        "devices": [wrap("deepspeed.ops.op_builder.builder", "OpBuilder.load", _load_kernels)]
+        "devices": [
+            wrap("deepspeed.ops.op_builder.builder", "OpBuilder.load", _load_kernels),
+            wrap("deepspeed", "initialize", _initialize),
+        ]
     },
     tells={
         lines.LAUNCHERS: [Launcher(("deepspeed", "deepspeed.launcher.runner"), _read)],

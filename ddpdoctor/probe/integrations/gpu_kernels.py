@@ -14,6 +14,7 @@ from ..core.integration import Integration
 from ..core.patching import Call, Patch, wrap
 from ..devices import kernels, limits
 from ..devices.context import context
+from ..memory.forecast import forecast
 
 _FOLDERS = (
     "kernels triton flash_attn\\w* xformers/ops bitsandbytes apex liger_kernel cupy "
@@ -76,7 +77,7 @@ def _memory_efficient(real: Call, /, *args: Any, **kwargs: Any) -> Any:
 def _leave_models_as_they_are(module: Any) -> None:
     for name in list(vars(module)) if context.simulated else ():
         if re.fullmatch(r"_?apply_liger_kernel\w*", name):
-            setattr(module, name, lambda *args, **kwargs: None)
+            setattr(module, name, lambda *args, **kwargs: forecast.savers.add("Liger's kernels"))
 
 
 INTEGRATION = Integration(

@@ -17,6 +17,7 @@ from ..core.process import process
 from ..core.progress import progress
 from ..devices.context import context
 from ..introspect.values import length_of
+from ..memory.forecast import forecast
 from ..shortening import library_loops
 from ..training import saving
 from .torch.dispatch.doing import loading_weights
@@ -84,6 +85,7 @@ def _plain_attention(real: Call, model: Any, /, *args: Any, **kwargs: Any) -> An
     wanted = args[0] if args else kwargs.get("attn_implementation")
     if context.simulated and re.search("flash|flex|/", str(wanted)):
         plain = "sdpa" if getattr(model, "_supports_sdpa", False) else "eager"
+        forecast.savers.update(["flash attention"] * (plain == "eager"))
         kwargs.pop("attn_implementation", None)
         args = (plain, *args[1:])
     return real(model, *args, **kwargs)
@@ -91,6 +93,7 @@ def _plain_attention(real: Call, model: Any, /, *args: Any, **kwargs: Any) -> An
 
 def _without_liger(real: Call, settings: Any, /, *args: Any, **kwargs: Any) -> None:
     if context.simulated:
+        forecast.savers.update(["Liger's kernels"] * bool(getattr(settings, "use_liger_kernel", 0)))
         settings.use_liger_kernel = False
     real(settings, *args, **kwargs)
 

@@ -65,7 +65,7 @@ def _finish(reason: FinishReason, innermost: FrameType | None = None) -> None:
     if process.is_worker or progress.has_finished():
         return
     progress.note_finish()
-    if process.is_rank() or (process.takes_part() and not _is_a_child()):
+    if process.is_rank() or (process.takes_part() and not process.is_a_child()):
         process.end_stage()
     place = frames.caller(innermost)
     events.finishing.emit(reason)
@@ -74,11 +74,6 @@ def _finish(reason: FinishReason, innermost: FrameType | None = None) -> None:
             stream.flush()
     spent = sorted(progress.spent_loaders)
     process.emit(Finished(reason, place, progress.last_loader, process.is_rank(), spent))
-
-
-def _is_a_child() -> bool:
-    module = sys.modules.get("multiprocessing.process")
-    return bool(module and module.parent_process())
 
 
 def _on_nudge(number: int, frame: FrameType | None) -> None:

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from ...evidence.job import NotExamined
 from ...evidence.loaders import Loader, Trial, TrialEnded
 from ..core.process import process
+from ..core.registry import Registry
 from . import adapters, inventory, sampling, trial
 from .tracked_loader import TrackedLoader, leaf_datasets, stored_worker_count
 
+# Slow libraries that the fork server imports for all its workers, if the job has imported them.
+PRELOADED: Registry[str] = Registry()
 _WORKER_OVERHEAD = 300 << 20  # a fresh interpreter with a framework in it
 _WORKERS_PER_CPU = 2
 # Datasets that have loaded samples in this process, and so may have opened their handles.
@@ -154,5 +158,5 @@ def _warm_fork_server(framework: str) -> None:
 
     with contextlib.suppress(Exception), trial.default_start_method_kept():
         if forkserver._forkserver._preload_modules == ["__main__"]:  # type: ignore[attr-defined]
-            forkserver.set_forkserver_preload([framework])
+            forkserver.set_forkserver_preload([framework, *filter(sys.modules.get, PRELOADED)])
         forkserver.ensure_running()

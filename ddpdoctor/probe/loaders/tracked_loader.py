@@ -51,6 +51,7 @@ class TrackedLoader:
     iterated: bool = False
     split_later: bool = False
     draws_randomness: bool = False
+    is_costly: bool = False
     waiting: list[Trial] = field(default_factory=list)
     # The sampler's first batches, how many it has in all, and whether these are all of them.
     index_batches: list[Any] | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import math
 import os
 import time
@@ -28,6 +29,7 @@ from ...protocol.leftovers import remove_shared_memory
 from ...protocol.log import Reader
 from ...protocol.stacks import death
 from ..core import attribution
+from ..core.patching import Call, wrap
 from ..core.process import process
 from ..devices.context import context
 from ..introspect import object_graph, values
@@ -40,6 +42,9 @@ _SECONDS, _OWN_SECONDS, _STREAM_SECONDS = 0.7, 2.0, 3.0
 _SPLIT_STREAM_SECONDS = 10.0
 _KEPT_BATCHES, _KEPT_BYTES = 256, 256 << 20
 _GRACE = 2.0
+_SET_PIPE_SIZE, _LARGEST_PIPE = 1031, 1 << 20
+# Where a batch takes a core this long, the cells other than the job's own load a part of one.
+_COSTLY_SECONDS, _SHORT_BATCH = 0.5, 32
 # The job's time stands still while the runner is paused, and a stream may have no end.
 _MOST_BATCHES = 20_000
 
@@ -70,11 +75,35 @@ def running(trial: Trial) -> Iterator[None]:
 
 def run(tracked: TrackedLoader, trial: Trial, opened_by_job: bool = False) -> TrialEnded:
     with running(trial):
-        result = _Run(tracked, trial).result()
+        is_short = _may_be_short(tracked, trial)
+        result = _Run(tracked, trial, is_short).result()
+        if is_short and result.stage == "collate":  # it may count on the batch's size
+            os.unlink(process.folder.stop_flag(trial.id))
+            result = _Run(tracked, trial, is_short=False).result()
         _skip_if_caused_by_trial(result, opened_by_job)
         tracked.outcomes[trial.id] = result.outcome
         process.emit(result)
     return result
+
+
+def _roomy_pipe(real: Call) -> tuple[int, int]:
+    """A spawned worker reads its dataset only after its imports, and the next waits for that."""
+    ends = real()
+    if process.trial is not None and process.trial.method == "spawn" and not process.is_worker:
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(ends[1], _SET_PIPE_SIZE, _LARGEST_PIPE)
+    return ends  # type: ignore[no-any-return]
+
+
+PATCHES = [wrap("os", "pipe", _roomy_pipe)]
+
+
+def _may_be_short(tracked: TrackedLoader, trial: Trial) -> bool:
+    batches = tracked.index_batches or []
+    is_long = len(batches) > max(trial.workers, 1) and isinstance(batches[0], list)
+    is_compared_among_ranks = trial.purpose == "inspect" and process.world_size > 1
+    is_other = not (trial.as_configured or is_compared_among_ranks)
+    return is_other and tracked.is_costly and is_long and len(batches[0]) > _SHORT_BATCH
 
 
 def _skip_if_caused_by_trial(result: TrialEnded, opened_by_job: bool) -> None:
@@ -89,8 +118,10 @@ def _skip_if_caused_by_trial(result: TrialEnded, opened_by_job: bool) -> None:
         result.outcome, result.failure, result.culprits = "skipped", None, []
 
 
-def _start(tracked: TrackedLoader, trial: Trial) -> Running:
+def _start(tracked: TrackedLoader, trial: Trial, is_short: bool) -> Running:
     batches = tracked.index_batches
+    if batches and is_short:
+        batches = [batch[:_SHORT_BATCH] for batch in batches]
     if batches and trial.purpose != "matrix":
         batches = batches[:1] if trial.purpose == "inspect" else [*batches[1:], batches[0]]
     seed = tracked.seed + (trial.purpose == "next-epoch")
@@ -98,8 +129,9 @@ def _start(tracked: TrackedLoader, trial: Trial) -> Running:
 
 
 class _Run:
-    def __init__(self, tracked: TrackedLoader, trial: Trial) -> None:
-        self._tracked, self._trial = tracked, trial
+    def __init__(self, tracked: TrackedLoader, trial: Trial, is_short: bool) -> None:
+        self._tracked, self._trial, self._is_short = tracked, trial, is_short
+        self._cpu_seconds: list[float] = []
         self._result = TrialEnded(trial, "ok", after_cut=tracked.after_cut)
         self._news = Reader(process.folder.evidence, from_end=True)
         self._bad_news: Record | None = None
@@ -138,7 +170,7 @@ class _Run:
     def _load(self) -> None:
         if not self._trial.workers:
             watch.begin(worker=-1)
-        self._running = _start(self._tracked, self._trial)
+        self._running = _start(self._tracked, self._trial, self._is_short)
         self._workers = self._running.workers
         process.heartbeat().beat(heartbeat.IDLE)
         first_at = math.inf
@@ -160,7 +192,8 @@ class _Run:
         batches, seconds = self._result.batches, process.now() - first_at
         if batches < max(self._trial.workers, 1):
             return False
-        if self._tracked.is_one_of_many and self._tracked.index_batches is not None:
+        is_brief = self._tracked.is_one_of_many or self._is_short
+        if is_brief and self._tracked.index_batches is not None:
             return True
         return batches >= _MOST_BATCHES or seconds > max(self._seconds(), self._seconds_to_end())
 
@@ -209,6 +242,7 @@ class _Run:
                 self._moved.append(record)
             elif isinstance(record, BatchLoaded):
                 self._samples += record.count
+                self._cpu_seconds.append(record.cpu_seconds)
                 self._tracked.draws_randomness |= bool(record.draws)
         return self._bad_news is not None
 
@@ -275,4 +309,5 @@ class _Run:
             return
         is_complete = result.exhausted and (tracked.is_whole_epoch or tracked.index_batches is None)
         tracked.batches = self._kept
+        tracked.is_costly = max(self._cpu_seconds, default=0) > _COSTLY_SECONDS
         tracked.batches_are_epoch = is_complete and len(self._kept) == result.batches

@@ -49,6 +49,7 @@ class _Window:
 class Forecast:
     def __init__(self) -> None:
         self.is_on = self.is_sharded = False
+        self.savers: set[str] = set()
         self._window = _Window()
         self._best: dict[Phase, MemoryPeak] = {}
         self._recorded: dict[Phase, int] = {}
@@ -87,6 +88,7 @@ class Forecast:
                 layer,
                 recomputable,
                 window.has_gradients,
+                sorted(self.savers),
             )
             self._record(_NOTABLE_RISE)
         ledger.begin_window()

@@ -91,7 +91,7 @@ class Loop:
         self.real_share = 1.0
         self.turns = 0
         self._played: list[int] = []
-        self._entered = time.monotonic()
+        self._entered, self._began = time.monotonic(), process.now()
         # Turns from one optimizer step to the next.
         self.period = 1
         self._start = self._last = counters.read()
@@ -148,7 +148,8 @@ class Loop:
         entry = (self.site.id, self._start.collectives)
         _entries[entry] += 1
         self._key = f"{self.site.id}-{entry[1]}-{_entries[entry]}"
-        self._began = process.now()
+        # With made-up values, the wait for the first batch may be most of the time.
+        self._began = self._began if process.plan.shape_only else process.now()
         self._model = self._stepped_at = self._turns_after_jump = 0
         self._meter, self._keeping = growth.Meter(), Keeping(self.site.id, self.place)
         self._jumper = jumps.Jumper(self, active)
@@ -160,7 +161,8 @@ class Loop:
             self._begin_work()
         if not self._count_turn():
             return True
-        policy = LoopPolicy(process.plan.steps, process.plan.epochs, process.plan.patient)
+        plan = process.plan
+        policy = LoopPolicy(plan.steps, plan.epochs, plan.patient, bool(plan.shape_only))
         length = self.length
         is_listed = isinstance(self._iterable, (list, tuple, dict, str, type({}.items())))
         turns_left = None if length is None else length - self.position - 1

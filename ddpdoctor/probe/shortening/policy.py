@@ -13,6 +13,8 @@ LONGEST_ACCUMULATION, _ACCUMULATION_SECONDS = 256, 120.0
 # A list this short names phases or optimizers, each of which must have its turn.
 _FEW = 8
 _SLOW_SECONDS = 10.0
+# More turns show little where the values are made up.
+_SLOW_SECONDS_IF_SHAPE_ONLY = 4.0
 # Ranks often disagree about stopping early, so quick epochs go on in the hope of seeing it.
 _EPOCHS_TO_STOP_EARLY = 25
 
@@ -75,6 +77,7 @@ class LoopPolicy:
     epochs: int
     # A slow loop gets all its turns too.
     is_patient: bool = False
+    is_shape_only: bool = False
 
     def is_left_alone(self, turns: int, turns_left: int | None, listed: int | None) -> bool:
         """Whether it goes on with no decision, and so with no need for the ranks to agree.
@@ -87,9 +90,8 @@ class LoopPolicy:
 
     def decide(self, loop: Readings) -> Decision:
         wanted = self.epochs if loop.is_over_epochs else self.steps
-        is_slow = (
-            loop.seconds > _SLOW_SECONDS and loop.turns >= _FEWEST_TURNS and not self.is_patient
-        )
+        slow = _SLOW_SECONDS_IF_SHAPE_ONLY if self.is_shape_only else _SLOW_SECONDS
+        is_slow = loop.seconds > slow and loop.turns >= _FEWEST_TURNS and not self.is_patient
         if loop.turns < loop.turns_after_jump:
             return Decision("go", "after-jump")
         if loop.turns < wanted and not is_slow:

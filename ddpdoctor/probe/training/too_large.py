@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import os
 import threading
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from ...evidence.base import Cause
@@ -12,8 +15,11 @@ from ...evidence.full_size import ShapeOnly, TooLarge
 from ..core import attribution, frames
 from ..core.process import process
 from ..core.progress import progress
+from ..core.registry import Event
 from ..introspect import source, values
 
+# This process has become shape-only while it runs.
+TURNED: Event[Callable[[], None]] = Event()
 # Of one thread's time in heavy kernels, for one forward and backward pass.
 SLOW_SECONDS = 2.0
 # One core initialises and steps this much in a second or two.
@@ -38,10 +44,19 @@ def most_to_load() -> int:
 
 
 def give_up(why: str) -> None:
-    """The runner starts the job again, shape-only on all its ranks."""
-    if not process.is_examining():
-        process.emit(TooLarge(why))
+    """A lone process goes on shape-only. Ranks must turn together, so the runner restarts them."""
+    if process.is_examining():
+        return
+    is_alone = process.ranks_sharing == 1 and not process.has_group() and not process.is_a_child()
+    is_alone &= not process.plan.side_run and "LOCAL_RANK" not in dict(os.environ)
+    process.emit(TooLarge(why, goes_on=is_alone))
+    if not is_alone:
         threading.Event().wait()
+    process.plan.shape_only, process.plan.too_large = True, why
+    # For the ranks that it may yet start.
+    with contextlib.suppress(FileExistsError):
+        os.symlink(why, process.folder.too_large)
+    TURNED.emit()
 
 
 def note_skipping() -> None:
@@ -91,5 +106,7 @@ def _demands_values(error: BaseException) -> Cause | None:
 
 
 def install() -> None:
-    if process.plan.shape_only:
-        attribution.SUSPICIONS.add(_suspect, _demands_values)
+    attribution.SUSPICIONS.add(_suspect, _demands_values)
+    if os.path.islink(process.folder.too_large):
+        process.plan.shape_only = True
+        process.plan.too_large = os.readlink(process.folder.too_large)

@@ -14,6 +14,7 @@ from ...core import events, patching
 from ...core.patching import Patch, wrap
 from ...core.process import process
 from ...devices.context import context
+from ...memory.forecast import forecast
 from . import real_devices, stand_in
 
 
@@ -94,6 +95,7 @@ def _see_kernels(torch: Any) -> None:
 
 def _compile_nothing(compile_for_real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Compiling for the CPU takes minutes, and says nothing about the job's real device."""
+    forecast.savers.add("torch.compile")
     compiler = getattr(sys.modules["torch"], "compiler", None)
     if compiler is None or not hasattr(compiler, "set_stance"):
         return compile_for_real(*args, **{**kwargs, "disable": True})

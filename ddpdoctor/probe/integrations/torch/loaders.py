@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import traceback
 import warnings
 from typing import Any
 
@@ -172,10 +173,36 @@ def _next_index(real: Call, iterator: Any) -> Any:
     return feed.note_indexes(real(iterator), iterator._auto_collation)
 
 
+class _UntilLeft:
+    """In a worker: gives up its batch once the job has left its loop, and waits for it to end."""
+
+    def __init__(self, dataset: Any, is_left: Any) -> None:
+        self._dataset, self._is_left = dataset, is_left
+
+    def __getitem__(self, index: Any) -> Any:
+        if self._is_left.is_set():
+            raise RuntimeError("the loader has been shut down")
+        return self._dataset[index]
+
+
+def _fetcher(real: Call, fetcher: Any, dataset: Any, /, *args: Any) -> None:
+    running = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    loop = next((frame for frame in running if frame.f_code.co_name == "_worker_loop"), None)
+    is_left = loop and loop.f_locals.get("done_event")
+    is_workers_own = loop and dataset is getattr(
+        sys.modules["torch"].utils.data.get_worker_info(), "dataset", None
+    )
+    is_plain = is_left and is_workers_own and not hasattr(dataset, "__getitems__")
+    real(fetcher, _UntilLeft(dataset, is_left) if is_plain else dataset, *args)
+
+
 ADAPTER = _Torch()
 PATCHES = [
     *capture.patches(_MODULE, "DataLoader"),
     watch.patch(_MODULE, ADAPTER),
     wrap(_MODULE, "_BaseDataLoaderIter.__init__", _on_iterator),
 ]
-SHORTENING_PATCHES = [wrap(_MODULE, "_BaseDataLoaderIter._next_index", _next_index)]
+SHORTENING_PATCHES = [
+    wrap(_MODULE, "_BaseDataLoaderIter._next_index", _next_index),
+    wrap("torch.utils.data._utils.fetch", "_MapDatasetFetcher.__init__", _fetcher),
+]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -197,8 +198,7 @@ def _sharding(real: Call, /, *args: Any, **kwargs: Any) -> Any:
 
 def _with_buckets(real: Call, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """DDP's reducer makes them in native code, at first and again after the first step."""
-    module = getattr(model, "module", None) or (args[0] if args else kwargs.get("module"))
-    is_placed = isinstance(module, torch.nn.Module) and is_any_on_device([*module.parameters()])
+    is_placed = is_any_on_device(list(itertools.islice(model.parameters(), 1)))
     with doing.meanwhile(on_device=is_placed or None, part="gradients"):
         return real(model, *args, **kwargs)
 

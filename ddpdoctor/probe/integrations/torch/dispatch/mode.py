@@ -13,6 +13,7 @@ from ....core.patching import Call, wrap
 from ....core.process import process
 from ....introspect import values
 from ....memory.forecast import forecast
+from ....training import too_large
 from ..shape_only import collectives, files, skipping, storages
 from . import accounting, doing, low_precision, sizing
 from .operators import Args, Kwargs, Operator, is_dense, operator_of, tensors_in
@@ -65,10 +66,11 @@ def _run(func: Any, args: Args, kwargs: Kwargs) -> Any:
     inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
     if not all(map(is_dense, inputs)) or str(kwargs.get("device", "cpu")) != "cpu":
         return operator.call(*args, **kwargs)
-    if process.plan.shape_only:
+    run = low_precision.run
+    if process.plan.shape_only is None and sizing.looks_before(operator, args, kwargs, inputs):
+        run = sizing.timed
+    if process.plan.shape_only:  # it may just have become so
         run = collectives.run if operator.is_collective else skipping.run
-    else:
-        run = low_precision.run if process.plan.shape_only is False else sizing.run
     result = run(operator, args, kwargs, inputs)
     if forecast.is_on:
         accounting.note_results(operator, args, kwargs, inputs, result)
@@ -124,8 +126,12 @@ def _note_parameter(module: Any, name: str, parameter: Any) -> None:
         accounting.note_layer_with_weights(module)
         if process.plan.shape_only is None:
             sizing.note_parameter(module, name, parameter)
-        elif process.plan.shape_only and type(parameter).__torch_dispatch__ is _PLAIN:
+        if process.plan.shape_only and type(parameter).__torch_dispatch__ is _PLAIN:
             storages.note_weight(parameter)
+
+
+def _accept_any_values() -> None:
+    torch.distributions.Distribution.set_default_validate_args(False)
 
 
 def start() -> None:
@@ -142,10 +148,8 @@ def start() -> None:
         wrap("torch", "nn.Module._call_impl", _forward),
         wrap("torch", "autograd._engine_run_backward", _backward),
     ]
-    if process.plan.shape_only:
-        torch.distributions.Distribution.set_default_validate_args(False)
-        patches += [*files.PATCHES, *storages.PATCHES]
-    elif process.plan.shape_only is None:
-        patches += sizing.PATCHES
+    patching.install(*patches, *files.PATCHES, *storages.PATCHES, *sizing.PATCHES, library="torch")
     events.stand_in_started.add(accounting.start)
-    patching.install(*patches, library="torch")
+    too_large.TURNED.add(_accept_any_values)
+    if process.plan.shape_only:
+        _accept_any_values()

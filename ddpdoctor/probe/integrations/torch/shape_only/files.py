@@ -11,6 +11,7 @@ import torch
 
 from .....evidence.full_size import STUB
 from ....core.patching import Call, replace, wrap
+from ....core.process import process
 from ..dispatch.operators import HEAVY
 from . import storages
 
@@ -27,6 +28,7 @@ def _writer(base: Any) -> type:
                 size = len(data)
             super().write_record(name, data, size)
 
+    PyTorchFileWriter.__module__, PyTorchFileWriter.__qualname__ = "torch._C", "PyTorchFileWriter"
     return PyTorchFileWriter
 
 
@@ -40,11 +42,11 @@ def _mapped(file: Any) -> mmap.mmap | None:
 def _reader(base: Any) -> type:
     class PyTorchFileReader(base):  # type: ignore[misc]
         def __init__(self, file: Any) -> None:
-            self._pages = _mapped(file)
+            self._pages = _mapped(file) if process.plan.shape_only else None
             super().__init__(file)
 
         def get_storage_from_record(self, name: str, size: int, dtype: Any) -> Any:
-            if size <= HEAVY or isinstance(dtype, torch.dtype):
+            if not process.plan.shape_only or size <= HEAVY or isinstance(dtype, torch.dtype):
                 return super().get_storage_from_record(name, size, dtype)
             if self.get_record_size(name) == len(STUB) + _DIGITS:
                 return torch.empty(0, dtype=torch.uint8, device="cpu").set_(
@@ -60,7 +62,10 @@ def _reader(base: Any) -> type:
 
 def _load(real: Call, /, *args: Any, **kwargs: Any) -> Any:
     """torch's own mapping would look for a hollow tensor's bytes in the file."""
-    return real(*args, **({**kwargs, "mmap": False} if kwargs.get("mmap") else kwargs))
+    return real(
+        *args,
+        **({**kwargs, "mmap": False} if process.plan.shape_only and kwargs.get("mmap") else kwargs),
+    )
 
 
 PATCHES = [
