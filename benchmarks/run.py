@@ -15,11 +15,14 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from forecasts import PEAKS
 from PIL import Image
 
 JOB = [sys.executable, "job.py"]
 DOCTOR = [sys.executable, "-m", "ddpdoctor"]
 SCAN = [*DOCTOR, "scan-dataset", "--json", "report.json"]
+# It has torchvision and transformers.
+LIBRARIES = str(Path(__file__).absolute().parents[1] / ".venv-libraries/bin/python")
 PHOTOS = "10000"
 CLEANVISION = "import cleanvision; cleanvision.Imagelab('photos').find_issues(verbose=False)"
 Row = tuple[str, str, bool]
@@ -121,15 +124,56 @@ def check(rounds: int) -> Iterator[Row]:
     )
 
 
+def rehearsal(python: str, *target: str) -> list[str]:
+    return [python, "-m", "ddpdoctor", "rehearse", "--offline", "--json", "report.json", *target]
+
+
+def last_report() -> dict:
+    return json.loads(Path("report.json").read_text())
+
+
+def has_ended_and_saved() -> bool:
+    report = last_report()
+    is_whole = report["run"].get("script") == "ran to its end" and "saved" in report["run"]
+    return is_whole and report["verdict"] == "pass"
+
+
+def decoder(rounds: int) -> Iterator[Row]:
+    command = rehearsal(sys.executable, "--", "torchrun", "--nproc-per-node", "8", "decoder.py")
+    seconds = statistics.median(run(command) for _ in range(rounds))
+    size = peak_memory(command) / 1024
+    is_met = seconds <= 90 and size <= 2 and has_ended_and_saved()
+    yield "7B decoder on 8 ranks", f"{seconds:.0f} s, {size:.2f} GiB", is_met
+
+
+def resnet(rounds: int) -> Iterator[Row]:
+    make_photos()
+    for number, photo in enumerate(sorted(Path("photos").iterdir())):
+        place = Path("classes", "train" if number < 8000 else "val", str(number % 10))
+        place.mkdir(parents=True, exist_ok=True)
+        os.link(photo, place / photo.name)
+    seconds = statistics.median(run(rehearsal(LIBRARIES, "resnet.py")) for _ in range(rounds))
+    yield "ResNet-50 at batch 256", f"{seconds:.0f} s", seconds <= 120 and has_ended_and_saved()
+
+
+def forecast(rounds: int) -> Iterator[Row]:
+    for setup, measured in PEAKS.items():
+        run(rehearsal(LIBRARIES, "forecasts.py", "--", *map(str, setup)))
+        share = last_report()["device_memory"]["peak_bytes"] / measured
+        yield f"forecast, {setup}", f"{share:.3f} of a real GPU's peak", abs(share - 1) <= 0.1
+
+
 def main() -> int:
     parts: list[Callable[[int], Iterator[Row]]] = [photos, rows, folder, segfaults, memory, check]
+    parts += [decoder, resnet, forecast]
     names = [part.__name__ for part in parts]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=3)
     options, holds = parser.parse_args(), True
     with tempfile.TemporaryDirectory() as scratch:
-        shutil.copy(Path(__file__).with_name("job.py"), scratch)
+        for script in Path(__file__).parent.glob("*.py"):
+            shutil.copy(script, scratch)
         os.environ["XDG_CACHE_HOME"] = f"{scratch}/cache"
         os.chdir(scratch)
         for part in (part for part in parts if part.__name__ in options.only):

@@ -16,8 +16,6 @@ from . import memory_savings
 from .known_errors import crashes_of
 from .memory_savings import with_overhead
 
-_STATE = ("parameters", "gradients", "optimizer")
-
 
 def _limit_text(limit: DeviceLimit) -> tuple[str, str]:
     return "limit", f"{size_text(limit.size)} ({limit.source})"
@@ -34,8 +32,11 @@ def _of_peak(evidence: Evidence, seen: Forecast, peak: MemoryPeak, limit: Device
     if not is_over:
         title += ", which leaves too little for the allocator"
         details.append(("overhead", f"with it, about {size_text(with_overhead(peak.size))}"))
+    state = max(
+        weights + gradients + optimizer for weights, gradients, optimizer, *_ in peak.course
+    )
     # More ranks may each get a smaller batch, or a smaller shard.
-    is_over_anyway = not peak.is_sharded and sum(map(peak.parts.__getitem__, _STATE)) > limit.size
+    is_over_anyway = not peak.is_sharded and state > limit.size
     doubts = [f"{saver} did not run here, and may save memory" for saver in peak.savers]
     if not seen.holds_for_real_size:
         doubts.append("the real job may have more ranks, and give each of them less")

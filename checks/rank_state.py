@@ -31,6 +31,7 @@ _FEWEST_SAMPLES = 12
 # activations or gradients between the parts of a model that is split among the ranks.
 _STATISTICS = 16
 _PASSING_OPTIMIZERS = 3
+_CALL_THE_WRAPPER = "Call the DistributedDataParallel wrapper, not its .module, to train."
 
 
 def _cycled(evidence: Evidence, view: LoaderView) -> Iterator[Finding]:
@@ -117,6 +118,10 @@ def _differing(first: Weights, second: Weights) -> list[int]:
     return [n for n, pair in pairs if pair[0] != pair[1] and UNKNOWN not in pair]
 
 
+def _exchanges_tensors(evidence: Evidence) -> bool:
+    return any(c.elements > _STATISTICS and not c.automatic for c in evidence.of(Collective))
+
+
 def _cause(evidence: Evidence, ours: Weights, theirs: Weights, row: int) -> tuple[Severity, str]:
     role = ours.roles[row]
     began_equal = ours.first_values[row] == theirs.first_values[row]
@@ -127,7 +132,7 @@ def _cause(evidence: Evidence, ours: Weights, theirs: Weights, row: int) -> tupl
     if evidence.of(AveragesWeights):
         return "note", "That is right between the times at which the job averages them."
     if role == "wrapped" and ours.bypassed:
-        return "error", "Call the DistributedDataParallel wrapper, not its .module, to train."
+        return "error", _CALL_THE_WRAPPER
     if ours.gradients[row] == theirs.gradients[row]:
         if began_equal:
             return "error", "The gradients agree, so the learning rate or optimizer state differs."
@@ -137,8 +142,7 @@ def _cause(evidence: Evidence, ours: Weights, theirs: Weights, row: int) -> tupl
             "Its gradient differs at the step. End each accumulation with a backward pass outside "
             "no_sync(), and do not change gradients by rank afterwards."
         )
-    exchanges = any(c.elements > _STATISTICS and not c.automatic for c in evidence.of(Collective))
-    if evidence.of(Subgroup) or exchanges:
+    if evidence.of(Subgroup) or _exchanges_tensors(evidence):
         return "note", "That is right only if the model is split among the ranks."
     if not began_equal and not ours.is_of_a_model:
         return "note", "It is in no model and starts from other values: right if each has its own."
@@ -189,6 +193,23 @@ def _swapped(evidence: Evidence) -> Iterator[Finding]:
             )
 
 
+def _never_reduced(evidence: Evidence) -> Iterator[Finding]:
+    """Where the values are made up, only this way of drifting apart can be seen."""
+    if _exchanges_tensors(evidence) or evidence.of(AveragesWeights):
+        return
+    for last in [record for record in evidence.of(Weights) if "wrapped" in record.roles][-1:]:
+        is_reduced = any(call.automatic == "gradients" for call in evidence.of(Collective))
+        if last.bypassed and UNKNOWN in last.values and not is_reduced:
+            yield Finding(
+                "error",
+                "the ranks never exchange their gradients, so their weights drift apart",
+                last.place,
+                Fix(_CALL_THE_WRAPPER),
+                [("seen", f"DDP's wrapper had not been called by step {last.step}")],
+                {"names": last.names[:200], "step": last.step},
+            )
+
+
 @check("ranks-diverge")
 def ranks_diverge(evidence: Evidence) -> Iterator[Finding]:
     """After optimizer steps, the ranks' parameters or buffers differ, so each trains its own. Or
@@ -198,6 +219,7 @@ def ranks_diverge(evidence: Evidence) -> Iterator[Finding]:
         return
     if evidence.of(Joined) or any(unused.names for unused in evidence.of(Unused)):
         return
+    yield from _never_reduced(evidence)
     by_optimizer = grouped(_shared_weights(evidence), lambda r: (r.script_stage, r.optimizer))
     for records in by_optimizer.values():
         steps = grouped(sorted(records, key=lambda r: (r.step, r.rank)), lambda r: r.step).values()

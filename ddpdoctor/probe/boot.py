@@ -21,8 +21,8 @@ from .lifecycle import children, crashes, main_script, seeding, shutdown, stoppi
 from .loaders import capture, matrix, module_state, passes, trial, watch
 from .memory import forecast
 from .scan import session
-from .shortening import artifacts, feed, loops, producers, rewriter, skipped_files
-from .training import checkpoints, saving, too_large
+from .shortening import artifacts, feed, loops, producers, rewriter, saving, skipped_files
+from .training import checkpoints, made_up_values, too_large
 
 
 class Row(NamedTuple):
@@ -55,7 +55,7 @@ FEATURES = (
     ),
     Row("script", _always, [part.install for part in (main_script, children, stopping, crashes)]),
     Row("launch", _always, [rendezvous.install, made_up_peers.install]),
-    Row("devices", _always, [watching.install, too_large.install]),
+    Row("devices", _always, [watching.install, too_large.install, made_up_values.install]),
     Row("loaders", _always, [part.install for part in (capture, watch, module_state, passes)]),
     Row("matrix", _only("check", "rehearse"), [_install_matrix]),
     Row("first-step", lambda plan: not plan.trains),

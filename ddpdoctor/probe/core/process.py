@@ -113,6 +113,9 @@ class Process:
         self.role = "worker"
         events.became_worker.emit()
 
+    def become_shape_only(self, why: str) -> None:
+        self.plan.shape_only, self.plan.too_large = True, why
+
     def become_rank(self, rank: int) -> None:
         self.rank = rank
         self.take_part()

@@ -29,6 +29,9 @@ class Progress:
     def note_step(self) -> None:
         self.has_stepped = True
 
+    def note_made_up_values(self) -> None:
+        self.has_made_up_values = True
+
     def note_finish(self) -> None:
         self._finished_in = os.getpid()
 

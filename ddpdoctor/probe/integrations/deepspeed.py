@@ -94,10 +94,9 @@ def _load_kernels(real: Call, builder: Any, /, *args: Any, **kwargs: Any) -> Any
 
 
 def _initialize(real: Call, /, *args: Any, **kwargs: Any) -> Any:
-    forecast.is_sharded = True
     # It keeps what it offloads in tensors that the stand-in may take to be on the device.
     forecast.savers.add("DeepSpeed's kernels and offloading")
-    return real(*args, **kwargs)
+    return forecast.sharding(real, *args, **kwargs)
 
 
 INTEGRATION = Integration(

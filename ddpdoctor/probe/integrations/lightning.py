@@ -12,8 +12,7 @@ from ..core.process import process
 from ..core.progress import progress
 from ..loaders import tracked_loader
 from ..loaders.tracked_loader import Rebuilder
-from ..shortening import library_loops
-from ..training import saving
+from ..shortening import library_loops, saving
 
 _PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 _WITH_TRAINERS = ("lightning.pytorch", "pytorch_lightning")

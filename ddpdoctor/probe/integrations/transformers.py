@@ -18,8 +18,7 @@ from ..core.progress import progress
 from ..devices.context import context
 from ..introspect.values import length_of
 from ..memory.forecast import forecast
-from ..shortening import library_loops
-from ..training import saving
+from ..shortening import library_loops, saving
 from .torch.dispatch.doing import loading_weights
 
 # A shape-only model never ends a sequence by itself.

@@ -1,4 +1,4 @@
-"""A process's memory and CPU time. Readings are 0 where there is no /proc."""
+"""A process's memory and CPU time, and their growth. Readings are 0 where there is no /proc."""
 
 from __future__ import annotations
 
@@ -26,6 +26,17 @@ def private_memory(pid: int) -> int:
 
 def cpu_seconds(pid: int) -> float:
     return sum(map(int, _fields(pid, "stat")[11:13])) / _TICKS
+
+
+def slope(seen: list[int], least: float) -> float:
+    """The growth in each turn; 0 unless it grew through both of the last two thirds."""
+    third = len(seen) // 3
+    if third < 2:
+        return 0.0
+    lows = [min(seen[-n * third :][:third]) for n in (3, 2, 1)]
+    slower = min(lows[1] - lows[0], lows[2] - lows[1]) / third
+    is_still_growing = min(seen[-2:]) > min(seen[-third - 1 : -third + 1])
+    return (lows[2] - lows[1]) / third if slower >= least and is_still_growing else 0.0
 
 
 def reuse_freed_memory() -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...evidence.full_size import MemoryPeak, Phase
 from ..core import attribution, events, frames
+from ..core.patching import Call
 from ..core.process import process
 from ..core.registry import Event
 from .ledger import Ledger
@@ -48,11 +49,19 @@ class _Window:
 
 class Forecast:
     def __init__(self) -> None:
-        self.is_on = self.is_sharded = False
+        self.is_on = self._is_sharded = False
         self.savers: set[str] = set()
         self._window = _Window()
         self._best: dict[Phase, MemoryPeak] = {}
         self._recorded: dict[Phase, int] = {}
+
+    def turn_on(self) -> None:
+        self.is_on = True
+
+    def sharding(self, real: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """A wrapper for a call after which a rank's share depends on the number of ranks."""
+        self._is_sharded = True
+        return real(*args, **kwargs)
 
     def note_forward(self, batch: list[list[int]], trains: bool, has_gradients: bool) -> None:
         """The job calls a model. Until it steps, all calls after a training one belong together."""
@@ -83,7 +92,7 @@ class Forecast:
                 frames.frame_at(*ledger.peak_place) if ledger.peak_place[0] else None,
                 window.batch or [],
                 process.world_size,
-                self.is_sharded,
+                self._is_sharded,
                 ledger.float32_share("activations"),
                 layer,
                 recomputable,

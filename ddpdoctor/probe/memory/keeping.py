@@ -12,8 +12,7 @@ from ...evidence.full_size import HORIZON, MemoryKept
 from ..core import frames
 from ..core.process import process
 from ..core.registry import Event
-from ..introspect import object_graph, source
-from ..training import growth
+from ..introspect import object_graph, source, usage
 from .forecast import ledger
 
 # Whether a value holds a block that was made after this reading of `blocks_made`, or a graph.
@@ -30,7 +29,7 @@ _first_passes: dict[str, tuple[int, int, int]] = {}
 def rise(held: list[int]) -> float:
     """The growth in each turn. The first turn is left out, as it sets things up."""
     if len(held) > 6:
-        return growth.slope(held[1:], 1)
+        return usage.slope(held[1:], 1)
     gains = [after - before for before, after in zip(held, held[1:])]
     return min(gains[-3:]) if len(held) >= _FEWEST_TURNS and min(gains) > 0 else 0
 
@@ -63,10 +62,13 @@ class Keeping:
         first, last, kept = _first_passes.get(self._loop, (0, 0, 0))
         return last <= self._made_before and kept > 0 and ledger.held_of(first, last) >= kept
 
+    def _is_beyond_limit(self) -> bool:
+        return self._peaks[-1] > (process.plan.gpu_memory or math.inf)
+
     def _is_confirmed(self) -> bool:
-        seen, limit = len(self._held), process.plan.gpu_memory or math.inf
+        seen = len(self._held)
         is_long = seen >= _CONFIRMING_TURNS or process.now() - self._began > _CONFIRMING_SECONDS
-        return seen >= _FEWEST_TO_CONFIRM and (is_long or self._peaks[-1] > limit)
+        return seen >= _FEWEST_TO_CONFIRM and (is_long or self._is_beyond_limit())
 
     def wants_more(self, turns: float) -> bool:
         is_open = not process.plan.side_run and len(self._held) < turns
@@ -75,10 +77,11 @@ class Keeping:
     def report(self, turns: float, passes: float, trains: bool) -> None:
         """`turns` are those of one pass in the real job, which makes `passes` of them."""
         kept, seen = int(rise(self._held)), len(self._held)
+        is_confirmed = self._is_confirmed() or seen >= max(turns, _FEWEST_TO_CONFIRM)
         turns *= passes if self._is_carried_over() else 1
         if kept:
             _first_passes[self._loop] = self._made_before, ledger.blocks_made, kept * seen // 2
-        per_turn = self._per_turn(turns)
+        per_turn = self._per_turn(turns) if turns > seen or self._is_beyond_limit() else 0
         if not (per_turn or self._keeper):  # else it takes back what it has reported
             return
         place, holder, room = self._keeper = self._keeper or _keeper(self._place, self._made_before)
@@ -93,7 +96,7 @@ class Keeping:
                 seen,
                 None if most == math.inf else int(most),
                 trains,
-                self._is_confirmed(),
+                is_confirmed,
             )
         )
 

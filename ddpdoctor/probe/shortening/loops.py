@@ -235,7 +235,9 @@ class Loop:
         )
         if self._was_cut and not self.is_over_epochs:
             self._meter.report(place, self.site.fills, self.length)
-            self._keeping.report(self.real_turns, passes_around(self), trained)
+        if not self.is_over_epochs:
+            turns = self.real_turns if self._was_cut else self.turns
+            self._keeping.report(turns, passes_around(self), trained)
         if self._was_cut and self._may_stop_early and self.site.early_stop and self.site.place.user:
             process.emit(Branches([self.site.early_stop], [False]))
 

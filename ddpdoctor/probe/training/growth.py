@@ -36,17 +36,6 @@ def _tensors_kept() -> int:
     return len(_delivered)
 
 
-def slope(seen: list[int], least: float) -> float:
-    """The growth in each turn; 0 unless it grew through both of the last two thirds."""
-    third = len(seen) // 3
-    if third < 2:
-        return 0.0
-    lows = [min(seen[-n * third :][:third]) for n in (3, 2, 1)]
-    slower = min(lows[1] - lows[0], lows[2] - lows[1]) / third
-    is_still_growing = min(seen[-2:]) > min(seen[-third - 1 : -third + 1])
-    return (lows[2] - lows[1]) / third if slower >= least and is_still_growing else 0.0
-
-
 class Meter:
     def __init__(self) -> None:
         self._values: dict[Resource, list[int]] = {"descriptors": [], "memory": []}
@@ -58,7 +47,9 @@ class Meter:
             self._values["memory"].append(usage.private_memory(os.getpid()))
 
     def _growing(self) -> dict[Resource, float]:
-        rises = {name: slope(seen, _LEAST_PER_TURN[name]) for name, seen in self._values.items()}
+        rises = {
+            name: usage.slope(seen, _LEAST_PER_TURN[name]) for name, seen in self._values.items()
+        }
         return {name: rise for name, rise in rises.items() if rise}
 
     def wants_more(self, seconds: float) -> bool:

@@ -259,16 +259,3 @@ class TestDeviceMismatch(CheckExamples):
         run = Run("rehearse").trains()
         run.end.output = self.MESSAGE
         self.assert_passes(run)
-
-
-class TestDeviceMemory(CheckExamples):
-    check = "device-memory"
-
-    def test_finds_the_error_of_a_real_device(self):
-        run = Run().add(crash("OutOfMemoryError", "CUDA out of memory. Tried to allocate 2 GiB"))
-        self.assert_found(run, "error", MODEL, "runs out of memory", "gradient accumulation")
-
-    def test_passes_a_job_that_prints_it_and_goes_on(self):
-        run = Run("rehearse").trains()
-        run.end.output = "CUDA out of memory; trying a smaller batch"
-        self.assert_passes(run)

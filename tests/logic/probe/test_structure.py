@@ -14,7 +14,7 @@ from .conftest import probe_forgotten
 PROBE = ROOT / "ddpdoctor/probe"
 FEATURES = ["guard", "devices", "launch", "lifecycle", "loaders", "scan", "training", "shortening"]
 # Each may import itself and those before it.
-ORDER = ["core", "introspect", *FEATURES, "integrations", "entry", "boot"]
+ORDER = ["core", "introspect", "memory", *FEATURES, "integrations", "entry", "boot"]
 
 
 def name_of(path):
@@ -23,9 +23,11 @@ def name_of(path):
 
 MODULES = {name_of(path): path for path in sorted(PROBE.rglob("*.py"))}
 del MODULES["__init__"], MODULES["sitecustomize"]
-# These define subclasses of torch's classes. tests/processes imports each of them alone.
+# These import torch as they load. tests/processes imports each of them alone.
 NEED_TORCH = [
-    name for name, path in MODULES.items() if re.search("^import torch", path.read_text(), re.M)
+    name
+    for name, path in MODULES.items()
+    if re.search(r"^import torch|^from [\w.]+operators import", path.read_text(), re.M)
 ]
 
 
@@ -108,7 +110,9 @@ def test_only_integrations_name_a_library(probe):
 
 def test_each_module_can_be_imported_alone(monkeypatch):
     monkeypatch.delenv("DDPDOCTOR_RUN", raising=False)
-    assert all(name.startswith("integrations.torch.stand_in.") for name in NEED_TORCH)
+    assert all(
+        re.match(r"integrations\.torch\.(stand_in|dispatch|shape_only)\.", n) for n in NEED_TORCH
+    )
     for name in MODULES.keys() - set(NEED_TORCH):
         with probe_forgotten():
             importlib.import_module(f"ddpdoctor.probe.{name}")

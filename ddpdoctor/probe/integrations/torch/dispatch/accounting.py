@@ -147,11 +147,11 @@ def _copied(real: Call, layer: Any, /, *args: Any) -> None:
 def _before_step(optimizer: Any) -> None:
     _optimizers.add(optimizer)
     _label_all()
-    doing.now.part = "optimizer"
+    doing.now.begin("optimizer")
 
 
 def _after_step(optimizer: Any) -> None:
-    doing.now.part = None
+    doing.now.begin(None)
 
 
 def _tensors_among(given: Any) -> list[Any]:
@@ -161,7 +161,7 @@ def _tensors_among(given: Any) -> list[Any]:
 def note_model_call(model: Any, args: Args, kwargs: Kwargs) -> None:
     if not forecast.is_on or process.is_in_background():
         return
-    doing.now.part = None  # an optimizer may call the model, or may have raised
+    doing.now.begin(None)  # an optimizer may call the model, or may have raised
     with values.unobserved():
         batch = [tensor for tensor in _tensors_among((args, kwargs)) if not tensor.is_nested]
         shapes = [list(tensor.shape) for tensor in batch if tensor.dim()]
@@ -191,11 +191,6 @@ def _holds_new_block(value: Any, made_before: int) -> bool | None:
         return value.grad_fn is not None or (block is not None and block.born > made_before)
 
 
-def _sharding(real: Call, /, *args: Any, **kwargs: Any) -> Any:
-    forecast.is_sharded = True
-    return real(*args, **kwargs)
-
-
 def _with_buckets(real: Call, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """DDP's reducer makes them in native code, at first and again after the first step."""
     is_placed = is_any_on_device(list(itertools.islice(model.parameters(), 1)))
@@ -206,7 +201,7 @@ def _with_buckets(real: Call, model: Any, /, *args: Any, **kwargs: Any) -> Any:
 def start() -> None:
     if forecast.is_on or process.plan.command != "rehearse":
         return
-    forecast.is_on = True
+    forecast.turn_on()
     marks.PLACED.add(_note_placed)
     LABELLING.add(_label_all)
     keeping.HOLDS_NEW_BLOCK.add(_holds_new_block)
@@ -218,12 +213,16 @@ def start() -> None:
         wrap("torch", "nn.Module.__setstate__", _copied),
         wrap("torch", "nn.parallel.DistributedDataParallel._ddp_init_helper", _with_buckets),
         wrap("torch", "nn.parallel.DistributedDataParallel._pre_forward", _with_buckets),
-        wrap(f"{fsdp}.fully_sharded_data_parallel", "FullyShardedDataParallel.__init__", _sharding),
-        wrap("torch.distributed.device_mesh", "DeviceMesh.__init__", _sharding),
+        wrap(
+            f"{fsdp}.fully_sharded_data_parallel",
+            "FullyShardedDataParallel.__init__",
+            forecast.sharding,
+        ),
+        wrap("torch.distributed.device_mesh", "DeviceMesh.__init__", forecast.sharding),
         wrap(
             "torch.distributed.optim.zero_redundancy_optimizer",
             "ZeroRedundancyOptimizer.__init__",
-            _sharding,
+            forecast.sharding,
         ),
         library="torch",
     )

@@ -23,6 +23,14 @@ class _Doing(threading.local):
     # A GPU's kernel would not make what the CPU's makes now.
     is_uncounted = False
 
+    def begin(self, part: Part | None) -> None:
+        self.part = part
+
+    def place(self, on_device: bool | None) -> bool | None:
+        """Returns what held before. It is quicker than `meanwhile`."""
+        before, self.on_device = self.on_device, on_device
+        return before
+
 
 now = _Doing()
 # Not by thread, as libraries load weights with a pool of them.

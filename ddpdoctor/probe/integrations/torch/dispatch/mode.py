@@ -40,8 +40,10 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
         if types and not is_tracing and any(c.__torch_dispatch__ is not _PLAIN for c in types):
             return NotImplemented  # DTensor, say, which comes back with plain tensors
         with torch._C.DisableTorchFunction():
-            if is_tracing or not hasattr(func, "_schema") or process.is_loading_in_this_thread():
-                return getattr(func, "_op", func)(*args, **kwargs)
+            if is_tracing or not hasattr(func, "_op"):
+                return func(*args, **kwargs)
+            if process.is_loading_in_this_thread():
+                return operator_of(func).call(*args, **kwargs)
             try:
                 return _run(func, args, kwargs)
             except Exception as error:
@@ -59,6 +61,8 @@ def _run(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if operator.namespace == "fsdp":  # written in Python, with plain operators
         return _with_mode(func.redispatch, _CPU, *args, **kwargs)
     if not operator.computes:
+        if operator.only_checks and any(map(values.is_made_up, tensors_in(args))):
+            return None  # as that a factorisation has succeeded
         result = operator.call(*args, **kwargs)
         if args and isinstance(args[0], torch.nn.Parameter) and is_dense(args[0]):
             storages.note_weight(args[0])

@@ -11,6 +11,7 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 # Their schemas do not say that they return views, or only change what a tensor refers to.
 _VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_", "resize_"}
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 # A tensor with more elements than this is heavy. Masks and indexes decide shapes and are cheap to
 # compute, so they get more. A copy of a whole storage comes as bytes.
@@ -24,6 +25,10 @@ class Operator:
         self.namespace, _, self.name = str(schema.name).partition("::")
         self.argument_names = [argument.name for argument in schema.arguments]
         self._written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+        takes_numbers = torch._C._should_allow_numbers_as_tensors(self.name)
+        positions = (n for n, a in enumerate(schema.arguments) if str(a.type) == "Tensor")
+        self._tensors_only = [] if takes_numbers else list(positions)
+        self.only_checks = not (schema.returns or self._written)
         aliases = [result.alias_info for result in schema.returns]
         self.is_collective = self.namespace in _COLLECTIVES and self.name != "wait_tensor"
         returns_tensors = any("Tensor" in str(result.type) for result in schema.returns)
@@ -47,6 +52,11 @@ class Operator:
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Not through torch's Python wrapper, whose frame would show in the job's stacks."""
+        for position in self._tensors_only:
+            # torch hands a mode its own constant tensors as numbers, and does not take them back.
+            if position < len(args) and (dtype := _NUMBERS.get(type(args[position]))):
+                tensor = torch.scalar_tensor(args[position], dtype=dtype)
+                args = (*args[:position], tensor, *args[position + 1 :])
         return self.func._op(*args, **kwargs)
 
     def named(self, args: Args, kwargs: Kwargs) -> Kwargs:

@@ -13,7 +13,7 @@ import torch
 
 from ....core.patching import Call, wrap
 from ....core.process import process
-from ....training import too_large
+from ....training import made_up_values
 from ..dispatch.operators import is_dense, is_heavy
 
 # In rising order. A small weight is real, but a heavy kernel that takes it is the model's work.
@@ -59,7 +59,7 @@ def new_hollow(size: int) -> Any:
         pages = mmap.mmap(-1, size, _FRESH)
         storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
     set_state(storage, HOLLOW)
-    too_large.note_skipping()
+    made_up_values.note_skipping()
     return storage
 
 
@@ -73,7 +73,7 @@ def hollow_out(tensor: Any) -> None:
     if is_own and tensor.is_contiguous() and size <= storage.nbytes():
         _clear(tensor.data_ptr(), size)
     set_state(storage, HOLLOW)
-    too_large.note_skipping()
+    made_up_values.note_skipping()
 
 
 def note_weight(parameter: Any) -> None:

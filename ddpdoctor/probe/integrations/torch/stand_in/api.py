@@ -17,6 +17,7 @@ from ....core.patching import Call
 from ....core.process import process
 from ....devices import visible
 from ....devices.context import context, rule_error
+from ....memory.forecast import ledger
 from . import marks, streams
 
 _MEMORY = process.plan.gpu_memory or 80 << 30
@@ -28,9 +29,8 @@ _DOING_NOTHING = (
 )
 _NEEDING_A_CONTEXT = "init synchronize ipc_collect set_stream set_per_process_memory_fraction"
 _COUNTERS = (
-    "memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached "
-    "max_memory_cached utilization memory_usage device_memory_used temperature power_draw "
-    "clock_rate"
+    "memory_cached max_memory_cached utilization memory_usage device_memory_used temperature "
+    "power_draw clock_rate"
 )
 _KINDS_OF_NUMBER = "Float Double Half BFloat16 Long Int Short Char Byte Bool"
 TENSOR_TYPES = [f"{kind}Tensor" for kind in _KINDS_OF_NUMBER.split()]
@@ -163,6 +163,15 @@ def not_for_torch(truth: Any, answer: Call) -> Call:
     return call
 
 
+def _allocated(device: Any = None) -> int:
+    """Never 0, which jobs divide by. Only a rehearsal counts."""
+    return ledger.total or 1 << 20
+
+
+def _most_allocated(device: Any = None) -> int:
+    return ledger.highest or 1 << 20
+
+
 def _rng_state() -> Any:
     return torch.zeros(_RNG_STATE_BYTES, dtype=torch.uint8, device="cpu")
 
@@ -187,6 +196,8 @@ def members() -> dict[str, Any]:
         **dict.fromkeys(_DOING_NOTHING.split(), constant(None)),
         **dict.fromkeys(_NEEDING_A_CONTEXT.split(), _using(lambda: None)),
         **dict.fromkeys(_COUNTERS.split(), constant(1 << 20)),
+        **dict.fromkeys(("memory_allocated", "memory_reserved"), _allocated),
+        **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), _most_allocated),
         **{name: _tensor_type(name) for name in TENSOR_TYPES},
         "is_available": not_for_torch(False, _is_available),
         "device_count": not_for_torch(0, _announced_count),

@@ -86,12 +86,11 @@ def compute(func: Call, args: Args, kwargs: Kwargs) -> Any:
         context.use(source)
     if is_mixed and is_torchs and host.is_trusted():
         _refuse_mixing(name, args, kwargs)
-    # Not with a context manager, as this runs for every call.
-    before, doing.now.on_device = doing.now.on_device, True
+    before = doing.now.place(True)
     try:
         result = _run(func, name, args, kwargs)
     finally:
-        doing.now.on_device = before
+        doing.now.place(before)
     if name in _FACTORIES or (name in _CONVERTERS and args and not isinstance(args[0], Tensor)):
         host.note(result, host.here())
     elif not is_mixed or _is_result_on_device(name, source, inputs):

@@ -126,9 +126,14 @@ def _disguised_device(*unused: Any) -> Any:
 
 def _fsdp(real: Call, self: Any, module: Any, *args: Any, **kwargs: Any) -> None:
     host.note_substitute()
-    _take_over(module)
     options = {**kwargs, "device_id": _disguised_device(), "sync_module_states": False}
     real(self, module, *args, **options)
+
+
+def _fsdp_shard(real: Call, state: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """One layer at a time, after those inside it, so the whole model is never on the device."""
+    _take_over(module)
+    return real(state, module, *args, **kwargs)
 
 
 def _fsdp_forward(real: Call, self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -213,6 +218,7 @@ PATCHES = [
     wrap(_MESH, "DeviceMesh.__init__", _mesh_on_cpu(1)),
     wrap(_MESH, "init_device_mesh", _mesh_on_cpu(0), also_in=_DIST),
     wrap(_FSDP, "FullyShardedDataParallel.__init__", _fsdp),
+    wrap(_FSDP, "_init_param_handle_from_module", _fsdp_shard),
     wrap(_FSDP, "FullyShardedDataParallel.forward", _fsdp_forward),
     wrap(f"{_DIST}.fsdp._fully_shard._fsdp_init", "_get_device_from_mesh", _disguised_device),
     wrap(_SHARDED, "FSDPState.init", _sharded_init),

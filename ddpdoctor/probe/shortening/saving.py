@@ -11,8 +11,8 @@ from ...evidence.full_size import Saving
 from ..core import events, frames
 from ..core.process import process
 from ..introspect import source
-from ..shortening import jumps, loops
-from .counters import counters
+from ..training.counters import counters
+from . import jumps, loops
 
 
 class Schedule(NamedTuple):
