@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .base import Frame, Record, ScriptRecord
+from .base import Frame, Record, ScriptRecord, Value
 
 Part = Literal["parameters", "gradients", "optimizer", "activations", "other"]
 PARTS: tuple[Part, ...] = ("parameters", "gradients", "optimizer", "activations", "other")
@@ -91,11 +91,6 @@ def needs_the_same(one_run: list[Record], other_run: list[Record]) -> bool:
 
 
 @dataclass
-class PlayedThrough(ScriptRecord):
-    """The peaks of this run at the real size cover the whole job, and not only two steps."""
-
-
-@dataclass
 class MemoryKept(ScriptRecord):
     """A loop holds more on the device with each turn. A later record of it replaces this one."""
 
@@ -121,18 +116,27 @@ class MemoryKept(ScriptRecord):
 
 
 @dataclass
+class CounterAtSave(Value):
+    value: int
+    # How many values it has at the real job's saves. None where that is not known.
+    saves: int | None
+    # The line waits for its turn by this counter, as under `if step % 500 == 0`.
+    is_tested: bool = False
+
+
+@dataclass
 class Saving(ScriptRecord):
     """A checkpoint is being written, by a line that the real job comes to up to so many times."""
 
     path: str
     times: int | None
-    # The steps that the rank has made. The files of one checkpoint share it.
+    # The work that the rank has done. The files of one checkpoint share it.
     moment: int
-    # The values of the loops' counters, one of which its name may carry.
-    counters: list[int] = field(default_factory=list)
+    is_by_trainer: bool = False
+    # Those that its name may carry, by their sites.
+    counters: dict[str, CounterAtSave] = field(default_factory=dict)
     # A trainer was told to keep this many, under whatever names.
     kept: int | None = None
-    is_by_trainer: bool = False
 
 
 @dataclass

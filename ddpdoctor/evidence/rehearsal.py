@@ -13,7 +13,7 @@ WeightRole = Literal["wrapped", "loose", "buffer", "broadcast-buffer"]
 # Why a data-parallel wrapper makes a collective by itself. Empty for one that the job calls.
 Automatic = Literal["", "wrapping", "gradients", "buffers"]
 # "nodes" is only in saved evidence: two ranks, as if each were alone on a node.
-SidePurpose = Literal["resume", "nodes", "real-size"]
+SidePurpose = Literal["resume", "nodes", "real-size", "forecast"]
 # In the place of the digest of made-up values.
 UNKNOWN = -1
 TRANSFERS = ("send", "recv", "isend", "irecv")

@@ -112,10 +112,13 @@ class Plan(Value):
     too_large: str = ""
     # Its made-up values are those of a model that is always right.
     is_hopeful: bool = False
-    # A run at the real size goes on beyond its second step, for what validation and saving need.
-    plays_through: bool = False
     # A scan lets the job train, shortened, to see what becomes of these datasets.
     awaited_datasets: list[str] = field(default_factory=list)
+
+    @property
+    def stops_early(self) -> bool:
+        """After two steps."""
+        return self.side_run not in ("", "forecast")
 
     @property
     def trains(self) -> bool:

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from ..evidence.base import Record
@@ -30,18 +31,31 @@ def _real_size(path: str, has_stubs: bool) -> int:
         return status.st_size + sum(map(int, _STUB.findall(content)))
 
 
-def _count(saves: list[Saving], left: int, is_any_removed: bool) -> int | None:
-    """Of one line's saves under one name, of which so many are left."""
+def _is_in_names(site: str, saves: list[Saving]) -> bool:
+    def carries(save: Saving, offset: int) -> bool:
+        numbers = map(float, _NUMBER.findall(save.path))
+        return site in save.counters and save.counters[site].value + offset in numbers
+
+    return any(all(carries(save, offset) for save in saves) for offset in (0, 1, -1))
+
+
+def count_in_real_job(saves: list[Saving], left: int, is_any_removed: bool) -> int | None:
+    """From one rank's saves under one name, of which so many are left."""
     last = saves[-1]
     if last.kept is not None:
         return min(last.kept, last.times or last.kept)
-    if is_any_removed:
+    if is_any_removed or not _NUMBER.search(last.path) or (left == 1 and len(saves) > 1):
         return left
-    numbers = {float(number) for number in _NUMBER.findall(last.path)}
-    has_counter = any(abs(number - count) <= 1 for number in numbers for count in last.counters)
-    is_overwritten = len({save.path for save in saves}) < len(saves)
-    is_numbered = left > 1 or (numbers and (has_counter or last.is_by_trainer))
-    return left if is_overwritten or not is_numbered else last.times and max(last.times, left)
+    # One name alone may carry a counter's value by chance, as gpt2.pt does in the second epoch.
+    counts = [
+        counter.saves
+        for site, counter in last.counters.items()
+        if (left > 1 or counter.is_tested) and _is_in_names(site, saves)
+    ]
+    # Without a counter, it may be named after the time or a metric.
+    if not counts and (last.is_by_trainer or left == len(saves) > 1):
+        counts = [last.times]
+    return None if None in counts else max([left, *filter(None, counts)])
 
 
 def _checkpoint_of(path: str, made: set[str]) -> str:
@@ -68,16 +82,16 @@ def kept_by(result: Attempt, folder: RunFolder) -> list[Record]:
         if not sizes:
             continue
         # Files that differ only in their rank or shard are parts of one checkpoint.
-        moments = {save.moment for save in saves if save.path in sizes}
+        own = list({save.moment: save for save in saves if save.rank == saves[0].rank}.values())
         is_any_removed = len(sizes) < len({save.path for save in saves})
-        own = [save for save in saves if save.rank == saves[0].rank]
-        left = min(len(moments), len(sizes))
+        left = len({save.path for save in own} & sizes.keys()) or 1
         parent = next(parent for parent in Path(saves[0].path).parents if os.path.isdir(parent))
+        named = [replace(save, path=os.path.relpath(save.path, parent)) for save in own]
         found.append(
             Checkpoints(
                 _checkpoint_of(own[-1].path, made),
                 sum(sizes.values()) // left,
-                _count(list({save.moment: save for save in own}.values()), left, is_any_removed),
+                count_in_real_job(named, left, is_any_removed),
                 places.get(own[-1].path),
                 os.stat(parent).st_dev,
                 shutil.disk_usage(parent).free,

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from ..evidence.base import Attribution, Record
 from ..evidence.collective_matcher import CollectiveMatcher
+from ..evidence.devices import Accelerator
 from ..evidence.full_size import (
     DeviceLimit,
     MemoryKept,
     MemoryPeak,
-    PlayedThrough,
     TooLarge,
     needs_the_same,
 )
@@ -83,34 +83,44 @@ class Rehearsal(Examination):
         return devices, plan.shows_kernels, plan.at_real_size
 
     def _follow_up(self, last: Attempt, machine: Machine) -> None:
+        at_real_size = self._add_real_size(last)
+        has_time = not self._observer.interrupted and last.end.how != "timeout"
+        if has_time and not last.crash and self._needs_forecast(last, at_real_size):
+            last.records.append(self._forecast(last))
+
+    def _add_real_size(self, last: Attempt) -> Attempt | None:
         has_last_rank = self._plan.at_real_size and not self._plan.second_rank
         is_at_fault = last.crash is not None and last.crash.failure.attribution is None
         if not real_size.is_shrunk(last) or has_last_rank or is_at_fault:
-            return
+            return None
         result = self._early[0] if self._early and self._early[1] == self._setting else None
         has_time = not self._observer.interrupted and last.end.how != "timeout"
         if has_time and (result is None or result.end.how == "timeout"):
             result = self._as_of_real_size(2 * last.seconds + _RETRY_SECONDS)
         if result is not None:
             real_size.correct_shares(self._loaders(last), result)
-            if has_time and self._is_worth_playing_through(last, result):
-                result.records += self._memory_at_real_size(2 * last.seconds + _RETRY_SECONDS)
             last.records.append(SideRun("real-size", result.records))
+        return result
 
-    def _is_worth_playing_through(self, small: Attempt, large: Attempt) -> bool:
-        """Where two ranks need other memory than the real ones, so may their validation."""
-        is_asked = self._plan.gpu_memory or self._plan.shape_only
-        is_other = large.of(MemoryPeak) and not needs_the_same(small.records, large.records)
-        return bool(is_asked and is_other) and not large.crash
+    def _needs_forecast(self, last: Attempt, at_real_size: Attempt | None) -> bool:
+        """Beside a real device; or where two ranks need other memory than the real ones."""
+        if any(not seen.simulated for seen in last.of(Accelerator)[-1:]):
+            return self._limit is not None and self._limit.is_given
+        if at_real_size is None or at_real_size.crash or not at_real_size.of(MemoryPeak):
+            return False
+        is_asked = bool(self._limit or self._plan.shape_only)
+        return is_asked and not needs_the_same(last.records, at_real_size.records)
 
-    def _memory_at_real_size(self, seconds: float) -> list[Record]:
-        """Nothing else counts of this run: its peers' answers are made up all the way."""
-        self._observer.on_retry("measuring its memory at the real job's size")
-        plan = replace(self._plan, side_run="real-size", makes_up_peers=True, at_real_size=True)
-        plan.plays_through, plan.deadline, plan.second_rank = True, self._deadline(seconds), 0
+    def _forecast(self, last: Attempt) -> SideRun:
+        """Nothing else counts of this run, in which values and peers' answers are made up."""
+        self._observer.on_retry("measuring its device memory at the real job's size")
+        plan = replace(self._plan, side_run="forecast", shape_only=True, second_rank=0)
+        plan.makes_up_peers = plan.at_real_size = real_size.is_shrunk(last)
+        plan.deadline = self._deadline(2 * last.seconds + _RETRY_SECONDS)
         result = self._side_attempt(plan, self._target)
         is_whole = result.end.how in ("exited", "done") and not result.crash
-        return [*result.of(MemoryPeak), *result.of(MemoryKept), *[PlayedThrough()] * is_whole]
+        measured: list[Record] = [*result.of(MemoryPeak), *result.of(MemoryKept)]
+        return SideRun("forecast", measured if is_whole else [])
 
     def _as_of_real_size(self, seconds: float) -> Attempt:
         plan = replace(self._plan, side_run="real-size", makes_up_peers=True, second_rank=0)

@@ -14,7 +14,6 @@ from ..evidence.full_size import (
     DeviceLimit,
     MemoryKept,
     MemoryPeak,
-    PlayedThrough,
     needs_the_same,
 )
 from ..evidence.job import Launched, NotExamined
@@ -57,7 +56,7 @@ def of(evidence: Evidence) -> Forecast | None:
     records, at_real_size = evidence.records, evidence.side_run("real-size")
     is_same = needs_the_same(records, at_real_size)
     has_own = any(peak.phase == "training" for peak in _peaks(at_real_size)) and not is_same
-    records = at_real_size if has_own else records
+    records = evidence.side_run("forecast") or (at_real_size if has_own else records)
     peaks = sorted(_peaks(records), key=lambda peak: peak.size)
     if not peaks:
         return None
@@ -71,7 +70,7 @@ def of(evidence: Evidence) -> Forecast | None:
         [record for record in kept.values() if record.per_turn],
         next(iter(evidence.of(DeviceLimit)), None),
         is_same or (is_size_known and peaks[-1].world_size >= evidence.world_size),
-        not has_own or any(isinstance(record, PlayedThrough) for record in records),
+        records is not at_real_size,
     )
 
 
@@ -122,7 +121,7 @@ def gaps(evidence: Evidence) -> Iterator[NotExamined]:
     if forecast is None:
         is_real = any(not seen.simulated for seen in evidence.of(Accelerator)[-1:])
         why = "the job put nothing on the stand-in accelerator"
-        why = "it ran on a real device; --shape-only makes a forecast" if is_real else why
+        why = "it ran on a real device, and not to its end on the stand-in" if is_real else why
         if any(limit.is_given for limit in limits):
             yield NotExamined("whether the job fits into --gpu-memory", why, blocking=True)
         return

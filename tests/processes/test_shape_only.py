@@ -38,7 +38,7 @@ def values_decide_shapes():
     mask = hidden > 0
     assert len(mask.nonzero()) == mask.sum() == len(hidden[mask]) == len(hidden.masked_select(mask))
     assert hidden.isfinite().all() and not hidden.isnan().any()
-    assert np.isfinite(hidden.cpu().numpy()).all()
+    assert len(np.unique(np.log(hidden.cpu().numpy()).round(3), axis=0)) == 64
     torch.linalg.cholesky(hidden[:4, :4])
     refuses(lambda: model(tokens + 100_000), "out of range")
     refuses(lambda: model.head(hidden[:, 1:]), "cannot be multiplied")
@@ -48,7 +48,7 @@ model = Wide().cuda()
 average = copy.deepcopy(model)
 with torch.device("meta"):
     late = nn.Linear(50_000, 50_000)
-nn.init.trunc_normal_(late.to_empty(device="cuda").weight)
+nn.init.trunc_normal_(late.to_empty(device="cuda").weight, std=0.02, a=-0.04, b=0.04)
 optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler()
 tokens = torch.arange(64).cuda()
 for step in range(3):

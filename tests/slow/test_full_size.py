@@ -4,6 +4,9 @@ import textwrap
 
 import pytest
 
+from ..support import HEADER
+from .test_gpu_rules import AS_IF_REAL
+
 MIB, GIB = 1 << 20, 1 << 30
 LARGE = """
 import torch.distributed as dist
@@ -259,3 +262,14 @@ def test_checkpoints_are_counted_as_the_real_job_keeps_them(job):
         "4 GiB, 1 kept",
         "512 MiB, 1 kept",
     ]
+
+
+def test_beside_a_real_device_the_forecast_comes_from_the_stand_in(job):
+    body = """
+    is_real = not torch.cuda.is_available()  # this one cannot be used
+    model = nn.Linear(8192, 8192) if is_real else large().cuda()
+    model(torch.ones(8192, device=model.weight.device if is_real else "cuda")).sum().backward()
+    """
+    job.write("train.py", body, AS_IF_REAL + HEADER + LARGE)
+    finding = job.rehearse("--gpu-memory", "6G").finding("device-memory")
+    assert finding["evidence"]["peak_bytes"] == pytest.approx(8 * GIB, rel=0.01)

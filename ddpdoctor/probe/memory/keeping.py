@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...evidence.base import Frame
 from ...evidence.full_size import HORIZON, MemoryKept
@@ -22,8 +22,16 @@ _FEWEST_TURNS, _FEWEST_TO_CONFIRM = 3, 12
 # Less than this in all is not worth more turns.
 _NEGLIGIBLE = 64 << 20
 
-# By loop: the blocks that its first pass made after its second turn, and how much it kept.
-_first_passes: dict[str, tuple[int, int, int]] = {}
+
+class _Pass(NamedTuple):
+    first_block: int
+    last_block: int
+    per_turn: int
+    turns: int
+
+
+# By loop, the first pass in which it grew.
+_first_passes: dict[str, _Pass] = {}
 
 
 def rise(held: list[int]) -> float:
@@ -57,10 +65,13 @@ class Keeping:
             return 0
         return int(max(kept, min(rise(self._peaks[1:]), 2 * kept)))
 
-    def _is_carried_over(self) -> bool:
-        """Whether what an earlier pass kept is still there."""
-        first, last, kept = _first_passes.get(self._loop, (0, 0, 0))
-        return last <= self._made_before and kept > 0 and ledger.held_of(first, last) >= kept
+    def _turns_carried_over(self) -> int:
+        """Those of an earlier pass, if what that kept is still there."""
+        earlier = _first_passes.get(self._loop)
+        if earlier is None or earlier.last_block > self._made_before:
+            return 0
+        left = ledger.held_of(earlier.first_block, earlier.last_block)
+        return earlier.turns if left >= earlier.per_turn * earlier.turns / 2 else 0
 
     def _is_beyond_limit(self) -> bool:
         return self._peaks[-1] > (process.plan.gpu_memory or math.inf)
@@ -71,16 +82,17 @@ class Keeping:
         return seen >= _FEWEST_TO_CONFIRM and (is_long or self._is_beyond_limit())
 
     def wants_more(self, turns: float) -> bool:
-        is_open = not process.plan.side_run and len(self._held) < turns
+        is_open = not process.plan.stops_early and len(self._held) < turns
         return is_open and bool(self._per_turn(turns)) and not self._is_confirmed()
 
     def report(self, turns: float, passes: float, trains: bool) -> None:
         """`turns` are those of one pass in the real job, which makes `passes` of them."""
         kept, seen = int(rise(self._held)), len(self._held)
         is_confirmed = self._is_confirmed() or seen >= max(turns, _FEWEST_TO_CONFIRM)
-        turns *= passes if self._is_carried_over() else 1
-        if kept:
-            _first_passes[self._loop] = self._made_before, ledger.blocks_made, kept * seen // 2
+        if before := self._turns_carried_over():
+            turns, seen = turns * passes, seen + before
+        elif kept:
+            _first_passes[self._loop] = _Pass(self._made_before, ledger.blocks_made, kept, seen)
         per_turn = self._per_turn(turns) if turns > seen or self._is_beyond_limit() else 0
         if not (per_turn or self._keeper):  # else it takes back what it has reported
             return

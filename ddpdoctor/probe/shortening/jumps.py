@@ -42,12 +42,6 @@ def known_tests() -> list[Periodic]:
     return list(_known.values())
 
 
-def counts(active: Sequence[Loop]) -> list[int]:
-    """Where the running loops and the counters that the job keeps by hand stand."""
-    own = [loop.first + loop.position for loop in active if loop.first is not None]
-    return own + [known.value for known in counting.hand_kept.values()]
-
-
 def _moves_to(test: Periodic, loop: Loop) -> int:
     """How often its driver must move on until it turns; 0 for never."""
     known = counting.hand_kept.get(test.driver)
@@ -105,7 +99,7 @@ class Jumper:
 
     def propose(self) -> Jump | None:
         """The nearest test that some rank has seen and none has reached."""
-        if self._jumps >= _JUMPS_PER_LOOP or process.plan.side_run:
+        if self._jumps >= _JUMPS_PER_LOOP or process.plan.stops_early:
             return None
         options = [pair for pair in _open_tests(self._loop, self._active) if self._is_next(*pair)]
         if not options:

@@ -237,7 +237,8 @@ class Loop:
             self._meter.report(place, self.site.fills, self.length)
         if not self.is_over_epochs:
             turns = self.real_turns if self._was_cut else self.turns
-            self._keeping.report(turns, passes_around(self), trained)
+            passes = math.prod(outer.real_turns for outer in active if outer is not self)
+            self._keeping.report(turns, passes, trained)
         if self._was_cut and self._may_stop_early and self.site.early_stop and self.site.place.user:
             process.emit(Branches([self.site.early_stop], [False]))
 
@@ -253,11 +254,6 @@ class Loop:
             outer._holds_training_loop |= self.turns > 1 and done.steps >= (
                 1 if is_over_loader else 3
             )
-
-
-def passes_around(loop: Loop | None = None) -> float:
-    """How often the real job comes to this loop, or to the running line."""
-    return math.prod(outer.real_turns for outer in active if outer is not loop)
 
 
 def _agreed(name: str, decide: Callable[[], Decision]) -> Decision:

@@ -36,7 +36,7 @@ def _is_named_as_checkpoint(path: str) -> bool:
 
 
 def _note(path: str, is_write: bool, is_rename: bool = False) -> None:
-    key = (path, is_write, counters.collectives, counters.steps if is_write else 0)
+    key = (path, is_write, counters.collectives, counters.work if is_write else 0)
     if key in _noted or len(_noted) > _MAX_RECORDS or process.is_loading_in_this_thread():
         return
     _noted.add(key)

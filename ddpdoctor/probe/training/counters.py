@@ -135,7 +135,7 @@ class Counters:
         self._steps_since_turn += 1
         progress.note_step()
         process.emit(Stepped(self.steps))
-        if process.plan.side_run and self.steps >= 2 and not process.plan.plays_through:
+        if process.plan.stops_early and self.steps >= 2:
             stopping.stop("step")
         if self._steps_since_turn > _RUNAWAY_FACTOR * process.plan.steps:
             why = "its training loop is in a library that ddpdoctor cannot shorten"

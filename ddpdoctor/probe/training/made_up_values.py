@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import traceback
 from collections.abc import Iterator
 from types import FrameType
@@ -14,6 +15,7 @@ from ..core import attribution, frames
 from ..core.process import process
 from ..core.progress import progress
 from ..introspect import source, values
+from ..introspect.value_types import array_type
 
 # No value of a tensor leads to these, though a branch that was taken on one may.
 _NOT_ABOUT_VALUES = (AttributeError, ImportError, SyntaxError)
@@ -36,6 +38,13 @@ def _is_measured(value: Any) -> bool:
     """Whether it is, or holds, the kind of number that a model's output becomes."""
     leaves = (leaf for _, leaf in values.leaves(value))
     return any(values.is_array(leaf) or values.number_type(leaf) is float for leaf in leaves)
+
+
+def _has_nan(value: Any) -> bool:
+    known = array_type(value)
+    with contextlib.suppress(Exception), values.unobserved():  # it may be of any type
+        return known is not None and known.non_finite(value)[0]
+    return False
 
 
 def _value_of(node: ast.AST, frame: FrameType) -> Any:
@@ -76,6 +85,8 @@ def _demands_values(error: BaseException) -> Cause | None:
         guards = [source.statement_at(path, at)[1] for at in source.conditions_of(path, line)[-1:]]
         tests = filter(None, (getattr(node, "test", None) for node in (statement, *guards)))
         is_demand = isinstance(statement, (ast.Assert, ast.Raise)) or isinstance(error, SystemExit)
+        if is_demand and any(map(_has_nan, list(frame.f_locals.values()))):
+            return "needs-values"
         if is_demand and any(_is_measured(v) for test in tests for v in _tested(test, frame)):
             return "needs-values"
     return None

@@ -5,9 +5,10 @@ import json
 import pytest
 
 from ddpdoctor.evidence import Checkpoints, MemoryKept, MemoryPeak, Periodic, ShapeOnly, Weights
-from ddpdoctor.evidence.full_size import DeviceLimit, PlayedThrough
+from ddpdoctor.evidence.full_size import CounterAtSave, DeviceLimit, Saving
 from ddpdoctor.evidence.rehearsal import UNKNOWN
 from ddpdoctor.report import html, json_report, saved
+from ddpdoctor.runner.checkpoints import count_in_real_job
 
 from .building import Run
 from .expecting import CheckExamples, text_of
@@ -79,7 +80,7 @@ class TestDeviceMemory(CheckExamples):
 
     def test_passes_shards_that_fit_at_the_real_size(self):
         run = rehearsal(peak(8, 2, world_size=2, is_sharded=True), ranks=2, real_ranks=8)
-        run.add_side_run("real-size", [peak(2, 2, world_size=8, is_sharded=True), PlayedThrough()])
+        run.add_side_run("real-size", [peak(2, 2, world_size=8, is_sharded=True)])
         assert self.assert_passes(run).device_memory["peak_bytes"] == 8 * GIB
 
     def test_warns_of_shards_that_were_measured_on_too_few_ranks(self):
@@ -134,6 +135,31 @@ class TestDiskTooSmall(CheckExamples):
     def test_passes_two_kinds_on_two_disks(self):
         run = rehearsal(self.saving(5), self.saving(4, "/other/ema-1.pt", 2), limit=None)
         assert "10 GiB, 5 kept, 50 GiB in all" in dict(self.assert_passes(run).run)["saved"]
+
+
+def save(name, fold, epoch, is_periodic=False):
+    counters = {"fold": CounterAtSave(fold, 5), "epoch": CounterAtSave(epoch, 450, is_periodic)}
+    return Saving(name, 450, 0, counters=counters)
+
+
+@pytest.mark.parametrize(
+    ("saves", "left", "count"),
+    [
+        ([save("e1.pt", 0, 0), save("e2.pt", 0, 1)], 2, 450),
+        ([save("fold0.pt", 0, 0), save("fold1.pt", 1, 0)], 2, 5),
+        ([save("loss-0.73.pt", 0, 0), save("loss-0.61.pt", 0, 1)], 2, 450),
+        ([save("vit7.pt", 0, 0), save("vit7.pt", 0, 1)], 1, 1),
+        ([save("v0-1.pt", 0, 0), save("v0-1.pt", 0, 1)], 1, 1),
+        ([save("gpt2.pt", 1, 10, is_periodic=True)], 1, 1),
+        ([save("best-0.pt", 0, 0)], 1, 1),
+        ([save("e10.pt", 0, 10, is_periodic=True)], 1, 450),
+        ([save("resnet50.pt", 0, 10, is_periodic=True)], 1, 1),
+        ([Saving("checkpoint-12", 60, 0, True, kept=3)], 1, 3),
+        ([Saving("checkpoint-12", 60, 0, True)], 1, 60),
+    ],
+)
+def test_checkpoints_are_counted_by_what_their_names_carry(saves, left, count):
+    assert count_in_real_job(saves, left, is_any_removed=False) == count
 
 
 def weights(digest, bypassed=False):

@@ -10,7 +10,7 @@ from typing import Any
 from ....evidence.devices import Accelerator, DeviceKind
 from ....evidence.job import NotExamined
 from ....protocol.seat import DEFAULT_RANKS
-from ...core import events, patching
+from ...core import events, frames, patching
 from ...core.patching import Patch, wrap
 from ...core.process import process
 from ...devices.context import context
@@ -95,7 +95,10 @@ def _see_kernels(torch: Any) -> None:
 
 def _compile_nothing(compile_for_real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Compiling for the CPU takes minutes, and says nothing about the job's real device."""
-    forecast.savers.add("torch.compile")
+    compiled = getattr(args[0], "__self__", args[0]) if args else None
+    # Libraries compile functions of theirs that the job may never call.
+    if isinstance(compiled, sys.modules["torch"].nn.Module) or frames.stack()[-1].user:
+        forecast.savers.add("torch.compile")
     compiler = getattr(sys.modules["torch"], "compiler", None)
     if compiler is None or not hasattr(compiler, "set_stance"):
         return compile_for_real(*args, **{**kwargs, "disable": True})

@@ -14,7 +14,7 @@ from ....core.process import process
 from ....introspect import values
 from ....memory.forecast import forecast
 from ....training import too_large
-from ..shape_only import collectives, files, skipping, storages
+from ..shape_only import collectives, files, made_up, skipping, storages
 from . import accounting, doing, low_precision, sizing
 from .operators import Args, Kwargs, Operator, is_dense, operator_of, tensors_in
 
@@ -152,7 +152,14 @@ def start() -> None:
         wrap("torch", "nn.Module._call_impl", _forward),
         wrap("torch", "autograd._engine_run_backward", _backward),
     ]
-    patching.install(*patches, *files.PATCHES, *storages.PATCHES, *sizing.PATCHES, library="torch")
+    patching.install(
+        *patches,
+        *files.PATCHES,
+        *storages.PATCHES,
+        *made_up.PATCHES,
+        *sizing.PATCHES,
+        library="torch",
+    )
     events.stand_in_started.add(accounting.start)
     too_large.TURNED.add(_accept_any_values)
     if process.plan.shape_only:

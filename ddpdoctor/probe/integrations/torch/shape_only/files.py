@@ -17,7 +17,7 @@ from . import storages
 
 # A smaller file is read. The job may have written it itself, and may write it again meanwhile.
 _MAPPED_FROM = 256 << 20
-_DIGITS = 16
+_DIGITS, _IS_STUB = 16, ".hollow"
 
 
 def _writer(base: Any) -> type:
@@ -26,6 +26,7 @@ def _writer(base: Any) -> type:
             if storages.state_of(data) == storages.HOLLOW and size > HEAVY:
                 data = STUB + b"%0*d" % (_DIGITS, size)
                 size = len(data)
+                super().write_record(name + _IS_STUB, b"1", 1)
             super().write_record(name, data, size)
 
     PyTorchFileWriter.__module__, PyTorchFileWriter.__qualname__ = "torch._C", "PyTorchFileWriter"
@@ -48,11 +49,11 @@ def _reader(base: Any) -> type:
         def get_storage_from_record(self, name: str, size: int, dtype: Any) -> Any:
             if not process.plan.shape_only or size <= HEAVY or isinstance(dtype, torch.dtype):
                 return super().get_storage_from_record(name, size, dtype)
-            if self.get_record_size(name) == len(STUB) + _DIGITS:
+            if self.has_record(name + _IS_STUB):
                 return torch.empty(0, dtype=torch.uint8, device="cpu").set_(
                     storages.new_hollow(size)
                 )
-            if self._pages is None or self.get_record_size(name) != size:
+            if self._pages is None:
                 return super().get_storage_from_record(name, size, dtype)
             start = self.get_record_offset(name)
             return torch.frombuffer(self._pages, dtype=torch.uint8, count=size, offset=start)

@@ -11,14 +11,22 @@ import math
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes as _without_modes
 
+from ....core.patching import Call, wrap
 from ....core.process import process
-from ..dispatch.operators import HEAVY, Args, Kwargs, Operator, is_heavy_as
+from ....introspect import values
+from ..dispatch.operators import HEAVY, Args, Kwargs, Operator, is_dense, is_heavy, is_heavy_as
 from . import storages
 from .outlines import Result
 
 _TYPICAL, _HOPEFUL = 0.5, 0.001
-_TRUTH = "_shape_only_truth"
+_TRUTH, _IS_FILLED = "_shape_only_truth", "_shape_only_filled"
+# A prime, so that rows differ whatever their length.
+_PERIOD = 65521
+# In all: a job may take histograms of all its weights.
+_MOST_FILLED = 256 << 20
+_filled: list[int] = []
 # The integers that they return are positions along `dim`.
 _CHOOSING = {
     "argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "mode", "multinomial",
@@ -97,6 +105,35 @@ def write_out(mask: Any) -> None:
         storages.set_state(mask.untyped_storage(), storages.MADE_UP)
 
 
+def write_out_for_reader(tensor: Any) -> None:
+    """It is about to become an array. Zeros there would turn into NaN when they are normalised."""
+    storage = tensor.untyped_storage()
+    write_out(tensor)
+    is_due = storages.state_of(storage) == storages.HOLLOW and not hasattr(storage, _IS_FILLED)
+    if (
+        not is_due
+        or not tensor.is_floating_point()
+        or sum(_filled) + storage.nbytes() > _MOST_FILLED
+    ):
+        return
+    _filled.append(storage.nbytes())
+    setattr(storage, _IS_FILLED, True)
+    with _without_modes():
+        for piece in torch.empty(0, dtype=tensor.dtype).set_(storage).split(_PERIOD):
+            piece.copy_(_numbers()[: len(piece)])
+
+
+def _leave_uninitialised(real: Call, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """It draws again until all values are within its bounds, which made-up ones may never be."""
+    with values.unobserved():
+        local = getattr(tensor, "_local_tensor", tensor)
+        if process.plan.shape_only and is_dense(local) and is_heavy(local):
+            storages.hollow_out(local)
+            return tensor
+    with _without_modes():  # or the run might turn shape-only half-way
+        return real(tensor, *args, **kwargs)
+
+
 def correct(operator: Operator, inputs: list[Any], computed: Any) -> None:
     """What a real kernel made of made-up values must not look like a training that has failed."""
     is_hopeful, is_single = process.plan.is_hopeful, computed.numel() == 1
@@ -110,3 +147,6 @@ def correct(operator: Operator, inputs: list[Any], computed: Any) -> None:
         is_against_labels = min(map(storages.state, inputs)) == storages.REAL
         if is_against_labels and inputs[0].shape == inputs[1].shape:
             computed.fill_(True)
+
+
+PATCHES = [wrap("torch", "nn.init._no_grad_trunc_normal_", _leave_uninitialised)]

@@ -10,6 +10,8 @@ import torch
 from .....protocol.stacks import OWN_FOLDER
 from ....core.patching import Call
 from ....devices.context import context, rule_error
+from ....introspect import values
+from ..shape_only import made_up
 from . import host, marks
 from .computing import Args, Kwargs, Tensor, mark_of, where
 
@@ -32,14 +34,20 @@ def device_asked(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
     device = mark_of(args[0])
     if device is not None:
         return marks.disguise(device) if is_torch(caller) else device
-    if not args[0].is_cpu:
-        return func(*args)
+    # A subclass, such as ShardedTensor, may answer this question and no other.
+    if (answer := func(*args)).type != "cpu":
+        return answer
     note_if_lost(args[0], caller, is_decision=False)
     return host.device(is_certain=host.origin_of(args[0]) is not None)
 
 
+def _is_cpu(tensor: Any) -> bool:
+    with values.unobserved():
+        return bool(tensor.is_cpu)
+
+
 def note_if_lost(tensor: Any, caller: Any, is_decision: bool) -> None:
-    if context.initialised and where(tensor) is None and tensor.is_cpu and not is_torch(caller):
+    if context.initialised and where(tensor) is None and not is_torch(caller) and _is_cpu(tensor):
         host.note_question(_asker(caller), is_decision)
 
 
@@ -54,6 +62,8 @@ def answering(answer: Callable[[Any], Any]) -> Call:
 
 def to_numpy(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
     device = mark_of(args[0])
+    if values.is_made_up(args[0]):
+        made_up.write_out_for_reader(args[0])
     if device is None:
         return func(*args, **kwargs)
     if kwargs.get("force") or (func is Tensor.numpy and is_torch(caller)):
