@@ -118,24 +118,24 @@ class MemoryKept(ScriptRecord):
 @dataclass
 class CounterAtSave(Value):
     value: int
-    # How many values it has at the real job's saves. None where that is not known.
-    saves: int | None
-    # The line waits for its turn by this counter, as under `if step % 500 == 0`.
-    is_tested: bool = False
+    # How many turns its loop has played, and how many it gets in all of the real job, if known.
+    turn: int
+    turns: int | None
+    # Of the tests on it, such as `step % 500 == 0`, that hold now.
+    periods: list[int] = field(default_factory=list)
 
 
 @dataclass
 class Saving(ScriptRecord):
-    """A checkpoint is being written, by a line that the real job comes to up to so many times."""
+    """A checkpoint is being written."""
 
     path: str
-    times: int | None
     # The work that the rank has done. The files of one checkpoint share it.
     moment: int
-    is_by_trainer: bool = False
-    # Those that its name may carry, by their sites.
+    # By their sites, the innermost loop's last.
     counters: dict[str, CounterAtSave] = field(default_factory=dict)
-    # A trainer was told to keep this many, under whatever names.
+    # A trainer's settings say how many it keeps, if that is known.
+    is_by_trainer: bool = False
     kept: int | None = None
 
 

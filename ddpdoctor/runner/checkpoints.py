@@ -9,6 +9,7 @@ import re
 import shutil
 from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from ..evidence.base import Record
@@ -39,23 +40,32 @@ def _is_in_names(site: str, saves: list[Saving]) -> bool:
     return any(all(carries(save, offset) for save in saves) for offset in (0, 1, -1))
 
 
+def _period(site: str, saves: list[Saving]) -> int:
+    """In turns of this counter; 0 if the saves keep to none, as those of the best models do."""
+    states = [save.counters[site] for save in saves if site in save.counters]
+    if common := set.intersection(*(set(state.periods) for state in states)):
+        # Every test holds at first, and a name may have a small number by chance.
+        return max(common) if len(states) > 1 or states[0].value > 2 else 0
+    turns = [state.turn for state in states]
+    return int(len(turns) > 1 and all(b - a == 1 or b < a for a, b in pairwise(turns)))
+
+
 def count_in_real_job(saves: list[Saving], left: int, is_any_removed: bool) -> int | None:
-    """From one rank's saves under one name, of which so many are left."""
+    """From one rank's saves under one name, of which so many are left. None if there is no end."""
     last = saves[-1]
-    if last.kept is not None:
-        return min(last.kept, last.times or last.kept)
-    if is_any_removed or not _NUMBER.search(last.path) or (left == 1 and len(saves) > 1):
+    if not _NUMBER.search(last.path) or (left == 1 and len(saves) > 1):
         return left
-    # One name alone may carry a counter's value by chance, as gpt2.pt does in the second epoch.
+    if last.is_by_trainer or is_any_removed:
+        return last.kept if last.is_by_trainer else left
+    sites = [site for site in last.counters if _is_in_names(site, saves)]
+    if not sites and left == len(saves) > 1:  # it is named after the time or a metric
+        sites = list(last.counters)
     counts = [
-        counter.saves
-        for site, counter in last.counters.items()
-        if (left > 1 or counter.is_tested) and _is_in_names(site, saves)
+        (turns := last.counters[site].turns) and max(left, turns // period)
+        for site in sites
+        if (period := _period(site, saves))
     ]
-    # Without a counter, it may be named after the time or a metric.
-    if not counts and (last.is_by_trainer or left == len(saves) > 1):
-        counts = [last.times]
-    return None if None in counts else max([left, *filter(None, counts)])
+    return min(filter(None, counts), default=None) if counts else left
 
 
 def _checkpoint_of(path: str, made: set[str]) -> str:

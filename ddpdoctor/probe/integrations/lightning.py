@@ -27,9 +27,7 @@ def _save(real: Call, callback: Any, trainer: Any, path: str, /, *args: Any) -> 
     epochs, period = _epochs.get(trainer) or 0, callback.every_n_epochs
     is_only_one = callback.CHECKPOINT_NAME_LAST in os.path.basename(path)
     kept = 1 if is_only_one else callback.save_top_k if callback.save_top_k > 0 else None
-    with saving.on_schedule(
-        saving.Schedule(epochs // period if period and epochs > 0 else None, kept)
-    ):
+    with saving.by_trainer(epochs // period if period and epochs > 0 else None, kept):
         return real(callback, trainer, path, *args)
 
 

@@ -41,7 +41,7 @@ def _shorten(real: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     return real(trainer, *args, **kwargs)
 
 
-def _schedule(trainer: Any) -> saving.Schedule:
+def _real_saves(trainer: Any) -> int | None:
     settings, saves = trainer.args, None
     steps, period = _as_given.get(trainer, (0, 0))
     samples = length_of(trainer.train_dataset) or 0
@@ -52,11 +52,11 @@ def _schedule(trainer: Any) -> saving.Schedule:
         period = per_epoch
     if steps and period:
         saves = math.ceil(steps / period if period >= 1 else 1 / period)
-    return saving.Schedule(saves, settings.save_total_limit or None)
+    return saves
 
 
 def _save_checkpoint(real: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with saving.on_schedule(_schedule(trainer)):
+    with saving.by_trainer(_real_saves(trainer), trainer.args.save_total_limit):
         return real(trainer, *args, **kwargs)
 
 

@@ -137,25 +137,26 @@ class TestDiskTooSmall(CheckExamples):
         assert "10 GiB, 5 kept, 50 GiB in all" in dict(self.assert_passes(run).run)["saved"]
 
 
-def save(name, fold, epoch, is_periodic=False):
-    counters = {"fold": CounterAtSave(fold, 5), "epoch": CounterAtSave(epoch, 450, is_periodic)}
-    return Saving(name, 450, 0, counters=counters)
+def save(name, epoch, turn=None, periods=(), fold=0):
+    """In five folds of 90 epochs."""
+    of_epoch = CounterAtSave(epoch, epoch if turn is None else turn, 450, list(periods))
+    return Saving(name, 0, {"fold": CounterAtSave(fold, fold, 5), "epoch": of_epoch})
 
 
 @pytest.mark.parametrize(
     ("saves", "left", "count"),
     [
-        ([save("e1.pt", 0, 0), save("e2.pt", 0, 1)], 2, 450),
-        ([save("fold0.pt", 0, 0), save("fold1.pt", 1, 0)], 2, 5),
-        ([save("loss-0.73.pt", 0, 0), save("loss-0.61.pt", 0, 1)], 2, 450),
-        ([save("vit7.pt", 0, 0), save("vit7.pt", 0, 1)], 1, 1),
-        ([save("v0-1.pt", 0, 0), save("v0-1.pt", 0, 1)], 1, 1),
-        ([save("gpt2.pt", 1, 10, is_periodic=True)], 1, 1),
-        ([save("best-0.pt", 0, 0)], 1, 1),
-        ([save("e10.pt", 0, 10, is_periodic=True)], 1, 450),
-        ([save("resnet50.pt", 0, 10, is_periodic=True)], 1, 1),
-        ([Saving("checkpoint-12", 60, 0, True, kept=3)], 1, 3),
-        ([Saving("checkpoint-12", 60, 0, True)], 1, 60),
+        ([save("e1.pt", 0), save("e2.pt", 1), save("e51.pt", 50, 2, [50])], 3, 450),
+        ([save("fold0.pt", 0), save("fold1.pt", 0, fold=1)], 2, 5),
+        ([save("loss-0.73.pt", 0), save("loss-0.61.pt", 1)], 2, 450),
+        ([save("v0-1.pt", 0), save("v0-1.pt", 1)], 1, 1),
+        ([save("best-0.pt", 0, periods=[10])], 1, 1),
+        ([save("best-0.pt", 0), save("best-50.pt", 50, 3)], 2, 2),
+        ([save("e10.pt", 10, 2, [10])], 1, 45),
+        ([save("e29.pt", 29, 2, [30]), save("e59.pt", 59, 3, [30, 60])], 2, 15),
+        ([save("resnet50.pt", 10, 2, [10])], 1, 1),
+        ([save("gpt2.pt", 10, 2, [10], fold=1)], 1, 1),
+        ([Saving("checkpoint-12", 0, is_by_trainer=True, kept=3)], 1, 3),
     ],
 )
 def test_checkpoints_are_counted_by_what_their_names_carry(saves, left, count):
