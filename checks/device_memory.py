@@ -16,6 +16,9 @@ from . import memory_savings
 from .known_errors import crashes_of
 from .memory_savings import with_overhead
 
+# The share of the activations that is taken to remain, whatever the kernels.
+_LEAST_ACTIVATIONS = 0.25
+
 
 def _limit_text(limit: DeviceLimit) -> tuple[str, str]:
     return "limit", f"{size_text(limit.size)} ({limit.source})"
@@ -32,11 +35,10 @@ def _of_peak(evidence: Evidence, seen: Forecast, peak: MemoryPeak, limit: Device
     if not is_over:
         title += ", which leaves too little for the allocator"
         details.append(("overhead", f"with it, about {size_text(with_overhead(peak.size))}"))
-    state = max(
-        weights + gradients + optimizer for weights, gradients, optimizer, *_ in peak.course
-    )
-    # More ranks may each get a smaller batch, or a smaller shard.
-    is_over_anyway = not peak.is_sharded and state > limit.size
+    # More ranks may each get a smaller batch or shard, and better kernels keep fewer activations.
+    share = _LEAST_ACTIVATIONS if seen.holds_for_real_size else 0
+    least = max(sum(moment[:3]) + share * moment[3] for moment in peak.course)
+    is_over_anyway = not peak.is_sharded and least > limit.size
     doubts = [f"{saver} did not run here, and may save memory" for saver in peak.savers]
     if not seen.holds_for_real_size:
         doubts.append("the real job may have more ranks, and give each of them less")

@@ -6,7 +6,7 @@ import math
 import time
 from dataclasses import replace
 
-from ..evidence.base import Attribution, Record
+from ..evidence.base import Attribution, Failure, Record
 from ..evidence.collective_matcher import CollectiveMatcher
 from ..evidence.devices import Accelerator
 from ..evidence.full_size import (
@@ -16,8 +16,16 @@ from ..evidence.full_size import (
     TooLarge,
     needs_the_same,
 )
-from ..evidence.job import AnswerMadeUp, Launched, Machine, PeersMadeUp, Rendezvous, StageReleased
-from ..evidence.rehearsal import FileUse, SideRun, WantsLauncher
+from ..evidence.job import (
+    AnswerMadeUp,
+    Launched,
+    Machine,
+    NotExamined,
+    PeersMadeUp,
+    Rendezvous,
+    StageReleased,
+)
+from ..evidence.rehearsal import FileUse, SideRun, Stepped, WantsLauncher
 from ..protocol.plan import Plan, RunFolder
 from ..protocol.seat import DEFAULT_RANKS
 from . import attribution, checkpoints, made_up_values, real_size
@@ -30,6 +38,15 @@ from .target import Target
 _MORE_TURNS = ((150, 4), (1500, 12))
 _RETRY_SECONDS = 45.0
 _EARLY_SECONDS = 60.0
+
+
+def _refusal_of_ranks(launched: Attempt) -> Failure | None:
+    """The script's own test of its settings, such as that its batches divide among the ranks."""
+    crash = launched.crash
+    if crash is None or launched.of(Stepped) or not crash.failure.frames:
+        return None
+    is_own_test = crash.failure.frames[-1].user and crash.source.startswith(("assert ", "raise "))
+    return crash.failure if is_own_test else None
 
 
 class Rehearsal(Examination):
@@ -53,7 +70,14 @@ class Rehearsal(Examination):
             return first
         self._ranks = DEFAULT_RANKS
         launched = self._attempt(f"the script can run on several ranks; starting {self._ranks}")
-        if launched.of(Rendezvous) or launched.crash or not self._can_retry(launched):
+        if not self._can_retry(launched):
+            return launched
+        if (refusal := _refusal_of_ranks(launched)) is not None:
+            self._ranks = None
+            why = f"its settings do not allow {DEFAULT_RANKS} ({refusal.short_headline})"
+            self._kept.append(NotExamined("the job on several ranks", f"{why}; see --nproc"))
+            return self._attempt("it does not take that many ranks; running it alone")
+        if launched.of(Rendezvous) or launched.crash:
             return launched
         self._ranks = None
         return self._attempt("its ranks did not join each other; running it alone")

@@ -134,6 +134,15 @@ def test_a_job_that_needs_right_predictions_gets_them(job):
     script(job, ALONE, body).rehearse().assert_passes()
 
 
+def test_the_best_model_comes_to_be_saved(job):
+    body = """
+    best = train(model, optimizer).item()
+    if train(model, optimizer).item() < best:
+        torch.save(model.state_dict(), "best.pt")
+    """
+    assert script(job, ALONE, body).rehearse().report["run"]["saved"] == "best.pt: 4 GiB, 1 kept"
+
+
 def test_a_demand_on_made_up_values_is_no_finding(job):
     body = """
     train(model, optimizer)

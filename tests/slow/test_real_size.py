@@ -144,3 +144,16 @@ def test_a_split_of_the_scripts_own_is_compared_between_the_first_and_last_rank(
     result = rehearse(job, body)
     assert result.alarms() == ([] if is_evened_out else ["uneven-batches"]), result
     assert "ranks 0, 15 of 16" in result.report["run"]["real size"]
+
+
+def test_a_script_whose_settings_are_for_one_rank_is_rehearsed_alone(job):
+    script = """
+        import torch.distributed as dist
+        if "RANK" in os.environ:
+            dist.init_process_group("gloo")
+            assert 1 % dist.get_world_size() == 0
+        torch.nn.Linear(2, 1)(torch.ones(2)).sum().backward()
+    """
+    result = job.script(script).rehearse()
+    result.assert_passes()
+    assert "the job on several ranks: its settings do not allow 2" in result.not_examined

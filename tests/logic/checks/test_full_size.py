@@ -76,7 +76,7 @@ class TestDeviceMemory(CheckExamples):
     def test_warns_where_the_real_job_may_need_less(self):
         run = rehearsal(peak(savers=["torch.compile"]))
         self.assert_found(run, "warning", STEP, "torch.compile did not run")
-        self.assert_found(rehearsal(peak(7, savers=["torch.compile"])), "error", STEP)
+        self.assert_found(rehearsal(peak(4, 60, savers=["torch.compile"])), "error", STEP)
 
     def test_passes_shards_that_fit_at_the_real_size(self):
         run = rehearsal(peak(8, 2, world_size=2, is_sharded=True), ranks=2, real_ranks=8)

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes as _without_mode
 from ....core.patching import Call, wrap
 from ....core.process import process
 from ....introspect import values
+from ....training.counters import counters
 from ..dispatch.operators import HEAVY, Args, Kwargs, Operator, is_dense, is_heavy, is_heavy_as
 from . import storages
 from .outlines import Result
@@ -37,6 +38,11 @@ _CHOOSING = {
 def _numbers() -> Any:
     generator = torch._C.Generator().manual_seed(int(process.plan.is_hopeful))
     return torch.rand(HEAVY, generator=generator, dtype=torch.float32) / 2 + _TYPICAL / 2
+
+
+def _falling() -> float:
+    """A loss falls with the steps, so that the job comes to save its best model."""
+    return (1 + 1 / (1 + counters.steps / 10)) / 2
 
 
 def _typical_element(tensor: Any) -> Any:
@@ -88,7 +94,7 @@ def result(operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Any], li
     elif dtype.is_floating_point and count > 1 and 0 not in like.strides:
         tensor.copy_(_numbers()[:count].view(like.shape))
     elif dtype.is_floating_point:
-        tensor.fill_(_HOPEFUL if process.plan.is_hopeful else _TYPICAL)
+        tensor.fill_(_falling() * (_HOPEFUL if process.plan.is_hopeful else _TYPICAL))
     elif operator.name == "sum" and inputs[0].dtype is torch.bool and count:
         tensor.fill_(int(_typical_element(inputs[0])) * inputs[0].numel() // count)
     else:
@@ -138,9 +144,9 @@ def correct(operator: Operator, inputs: list[Any], computed: Any) -> None:
     """What a real kernel made of made-up values must not look like a training that has failed."""
     is_hopeful, is_single = process.plan.is_hopeful, computed.numel() == 1
     if computed.dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
-        if is_hopeful and is_single and "loss" in operator.name:
-            computed.fill_(_HOPEFUL)
-        elif 0 not in computed.stride():
+        if is_single and "loss" in operator.name and "backward" not in operator.name:
+            (computed.fill_(_HOPEFUL) if is_hopeful else computed).mul_(_falling())
+        if 0 not in computed.stride():
             endless = _TYPICAL if is_single else math.inf
             computed.nan_to_num_(_TYPICAL, endless, -endless)
     elif is_hopeful and operator.name == "eq" and len(inputs) == 2:
