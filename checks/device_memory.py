@@ -67,7 +67,7 @@ def _of_kept(evidence: Evidence, kept: MemoryKept, limit: DeviceLimit) -> Iterat
     turns, turn = kept.turns or HORIZON, kept.turn_beyond(limit.size)
     if turn < 2 or with_overhead(kept.peak_at(turns)) <= limit.size:
         return  # if the first turn is too much, that is not for what it keeps
-    unit = "step" if kept.trains else "batch"
+    unit = "epoch" if kept.is_over_epochs else "step" if kept.trains else "batch"
     is_seen = turn <= kept.turns_seen
     is_certain = kept.is_confirmed and bool(kept.turns) and not _may_let_go(evidence, kept)
     when = f"at {unit} {turn:,}" if turn <= turns else f"near {unit} {turns:,}"

@@ -21,6 +21,8 @@ def disk_too_small(evidence: Evidence) -> Iterator[Finding]:
         largest, total = families[0], sum(family.total for family in families)
         if total <= largest.free:
             continue
+        certain = sum(family.size if family.may_be_fewer else family.total for family in families)
+        but = [("but", "it has a line that deletes files, and may come to that later")]
         room = largest.free // sum(family.size for family in families)
         advice = (
             f"Keep only the latest {room:,} or fewer, save less often, or write"
@@ -28,10 +30,13 @@ def disk_too_small(evidence: Evidence) -> Iterator[Finding]:
             else "Write"
         )
         yield Finding(
-            "warning",
+            "warning" if certain > largest.free else "note",
             f"its checkpoints take {size_text(total)}, and {size_text(largest.free)} is free here",
             largest.place,
             Fix(f"{advice} them to a larger disk."),
-            [("saved", "\n".join(map(checkpoints_text, families[:3])))],
+            [
+                ("saved", "\n".join(map(checkpoints_text, families[:3]))),
+                *but * (certain <= largest.free),
+            ],
             {"needed_bytes": total, "free_bytes": largest.free, "count": largest.count},
         )

@@ -107,6 +107,9 @@ class MemoryKept(ScriptRecord):
     trains: bool
     # It went on for long enough to rule out a short window of recent values.
     is_confirmed: bool
+    # Some line drops the holder's old entries, so it may be a longer window.
+    is_trimmed: bool = False
+    is_over_epochs: bool = False
 
     def peak_at(self, turn: int) -> int:
         return self.peak + self.per_turn * (turn - self.turns_seen)
@@ -137,6 +140,8 @@ class Saving(ScriptRecord):
     # A trainer's settings say how many it keeps, if that is known.
     is_by_trainer: bool = False
     kept: int | None = None
+    # The job has a line that deletes files, and may come to it later.
+    may_delete: bool = False
 
 
 @dataclass
@@ -150,6 +155,8 @@ class Checkpoints(ScriptRecord):
     # The file system that they go to, and its free space.
     disk: int
     free: int
+    # The job may delete old ones later than the rehearsal got.
+    may_be_fewer: bool = False
 
     @property
     def total(self) -> int:

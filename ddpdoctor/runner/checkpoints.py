@@ -9,7 +9,7 @@ import re
 import shutil
 from collections import defaultdict
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 
 from ..evidence.base import Record
@@ -46,7 +46,7 @@ def _period(site: str, saves: list[Saving]) -> int:
     if common := set.intersection(*(set(state.periods) for state in states)):
         # Every test holds at first, and a name may have a small number by chance.
         return max(common) if len(states) > 1 or states[0].value > 2 else 0
-    turns = [state.turn for state in states]
+    turns = [turn for turn, _ in groupby(state.turn for state in states)]
     return int(len(turns) > 1 and all(b - a == 1 or b < a for a, b in pairwise(turns)))
 
 
@@ -97,14 +97,16 @@ def kept_by(result: Attempt, folder: RunFolder) -> list[Record]:
         left = len({save.path for save in own} & sizes.keys()) or 1
         parent = next(parent for parent in Path(saves[0].path).parents if os.path.isdir(parent))
         named = [replace(save, path=os.path.relpath(save.path, parent)) for save in own]
+        count = count_in_real_job(named, left, is_any_removed)
         found.append(
             Checkpoints(
                 _checkpoint_of(own[-1].path, made),
                 sum(sizes.values()) // left,
-                count_in_real_job(named, left, is_any_removed),
+                count,
                 places.get(own[-1].path),
                 os.stat(parent).st_dev,
                 shutil.disk_usage(parent).free,
+                own[-1].may_delete and count != left,
             )
         )
     return found

@@ -31,6 +31,8 @@ class Forecast:
     # The highest of each phase.
     peaks: list[MemoryPeak]
     kept: list[MemoryKept]
+    # These were still growing, but the job trims them at some length.
+    windows: list[MemoryKept]
     limit: DeviceLimit | None
     # It was measured with as many ranks as the real job has, or their number makes no difference.
     holds_for_real_size: bool
@@ -63,15 +65,25 @@ def of(evidence: Evidence) -> Forecast | None:
     if is_same:
         peaks = [replace(peak, world_size=evidence.world_size) for peak in peaks]
     kept = {(r.rank, r.loop): r for r in records if isinstance(r, MemoryKept)}
+    limit = next(iter(evidence.of(DeviceLimit)), None)
     is_size_known = all(launch.is_size_known for launch in evidence.of(Launched))
     return Forecast(
         peaks[-1],
         list({peak.phase: peak for peak in peaks}.values()),
-        [record for record in kept.values() if record.per_turn],
-        next(iter(evidence.of(DeviceLimit)), None),
+        [
+            record
+            for record in kept.values()
+            if record.per_turn and not _may_be_window(record, limit)
+        ],
+        [record for record in kept.values() if record.per_turn and _may_be_window(record, limit)],
+        limit,
         is_same or (is_size_known and peaks[-1].world_size >= evidence.world_size),
         records is not at_real_size,
     )
+
+
+def _may_be_window(kept: MemoryKept, limit: DeviceLimit | None) -> bool:
+    return kept.is_trimmed and not (limit and kept.peak > limit.size)
 
 
 def _peaks(records: list[Record]) -> list[MemoryPeak]:
@@ -93,7 +105,11 @@ def checkpoints_text(family: Checkpoints) -> str:
     if family.count is None:
         kept = "one more with each save"
     else:
-        kept = f"{family.count:,} kept" + f", {size_text(family.total)} in all" * (family.count > 1)
+        kept = (
+            "up to " * family.may_be_fewer
+            + f"{family.count:,} kept"
+            + f", {size_text(family.total)} in all" * (family.count > 1)
+        )
     return f"{shown(family.name)}: {size_text(family.size)}, {kept}"
 
 
@@ -125,6 +141,9 @@ def gaps(evidence: Evidence) -> Iterator[NotExamined]:
         if any(limit.is_given for limit in limits):
             yield NotExamined("whether the job fits into --gpu-memory", why, blocking=True)
         return
+    for window in forecast.windows:
+        why = f"it grew by {size_text(window.per_turn)} a turn, and had not yet been trimmed"
+        yield NotExamined(f"the device memory that {window.holder} comes to hold", why)
     if not forecast.covers_whole_job:
         what = f"device memory in validation and saving, on {evidence.world_size} ranks"
         why = "only two steps ran at that size" + "; --gpu-memory runs the rest" * (not limits)

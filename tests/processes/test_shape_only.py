@@ -42,6 +42,7 @@ def values_decide_shapes():
     torch.linalg.cholesky(hidden[:4, :4])
     refuses(lambda: model(tokens + 100_000), "out of range")
     refuses(lambda: model.head(hidden[:, 1:]), "cannot be multiplied")
+    refuses(lambda: model.head(hidden.double()), "dtype")
 
 data = torch.arange(5_000_000.0)
 model = Wide().cuda()

@@ -143,16 +143,38 @@ def test_the_best_model_comes_to_be_saved(job):
     assert script(job, ALONE, body).rehearse().report["run"]["saved"] == "best.pt: 4 GiB, 1 kept"
 
 
-def test_a_demand_on_made_up_values_is_no_finding(job):
-    body = """
+@pytest.mark.parametrize(
+    "demand",
+    [
+        "if scores.std() < 1: raise RuntimeError('collapsed')",
+        "sure = []\n    if scores.max() > 0.9:\n        sure.append(scores)\n    np.stack(sure)",
+        "scores[scores > 0.9].max()",
+    ],
+)
+def test_a_demand_on_made_up_values_is_no_finding(job, demand):
+    body = f"""
     train(model, optimizer)
     scores = model(torch.ones(32, 8192, device="cuda")).detach().cpu().numpy()
-    if scores.std() < 1:
-        raise RuntimeError("the features have collapsed")
+    {demand}
     """
     result = script(job, ALONE, body).rehearse()
     assert (result.status, result.alarms()) == (3, [])
-    assert "collapsed with made-up values" in result.not_examined
+    assert "with made-up values" in result.not_examined
+
+
+def test_a_copy_for_each_epoch_is_found_and_offloaded_activations_are_not_counted(job):
+    body = """
+    history = []
+    for epoch in range(100):
+        for step in range(1000):
+            with torch.autograd.graph.save_on_cpu():
+                train(model, optimizer, rows=32768)  # 1 GiB for each of 16 layers
+        history.append(model[0].weight.detach().clone())
+    """
+    result = script(job, ALONE, body).rehearse("--gpu-memory", "16G", "--steps", "6")
+    finding = result.finding("device-memory")
+    assert "256 MiB more stays on the device with each epoch" in finding["title"]
+    assert finding["severity"] == "error" and finding["source"].startswith("history.append")
 
 
 def test_features_that_were_made_up_are_no_faulty_dataset(job):
@@ -246,7 +268,12 @@ def test_what_is_kept_over_the_epochs_is_found_where_it_is_kept(job):
 
 
 @pytest.mark.parametrize(
-    ("holder", "after_epoch"), [("[]", "meter.seen.clear()"), ("collections.deque(maxlen=500)", "")]
+    ("holder", "after_epoch"),
+    [
+        ("[]", "meter.seen.clear()"),
+        ("collections.deque(maxlen=500)", ""),
+        ("[]", "del meter.seen[:-900]"),
+    ],
 )
 def test_what_is_let_go_in_time_is_no_finding(job, holder, after_epoch):
     body = KEEPING.format(holder=holder, after_epoch=after_epoch)
@@ -267,7 +294,7 @@ def test_checkpoints_are_counted_as_the_real_job_keeps_them(job):
     """
     saved = script(job, ALONE, body).rehearse().report["run"]["saved"].splitlines()
     assert [line.partition(": ")[2] for line in saved] == [
-        "256 MiB, 160 kept, 40 GiB in all",
+        "256 MiB, up to 160 kept, 40 GiB in all",
         "4 GiB, 1 kept",
         "512 MiB, 1 kept",
     ]

@@ -17,10 +17,6 @@ from ..core import frames
 from . import object_graph
 from .object_graph import Held
 
-FILLING_METHODS = (
-    *("append", "extend", "add", "update", "insert", "setdefault", "put", "add_", "appendleft"),
-    *("push", "process", "collect", "accumulate", "add_batch"),
-)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _SKIPS = (ast.Return, ast.Continue)
 _STARTS_ANEW = re.compile(r"\b(iter|__iter__|enumerate|_?reset\w*|_?restart\w*)\(")
@@ -208,6 +204,13 @@ def conditions_of(path: str, line: int) -> list[int]:
     return sorted(found)
 
 
+def tests_deciding(path: str, line: int) -> list[ast.expr]:
+    """That of an `assert` on this line, and of the nearest `if` that decides whether it runs."""
+    lines = (line, *conditions_of(path, line)[-1:])
+    nodes = (node for node in ast.walk(_tree(path)) if isinstance(node, (ast.If, ast.Assert)))
+    return [node.test for node in nodes if node.lineno in lines]
+
+
 @functools.cache
 def is_in_loop(path: str, line: int) -> bool:
     return _innermost(statement_at(path, line)[0], (ast.For, ast.While), line) is not None
@@ -250,31 +253,9 @@ def changed_at(held: Held) -> Frame | None:
     return made.place if made else None
 
 
-def _fills(node: ast.AST, name: str) -> bool:
-    target: ast.AST | None = None
-    if isinstance(node, ast.AugAssign):
-        target = node.target
-    elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in FILLING_METHODS:
-        target = node.func.value  # type: ignore[attr-defined]
-    elif isinstance(node, ast.Assign):
-        is_reused = ast.unparse(node.targets[0]) in map(ast.unparse, ast.walk(node.value))
-        is_entry = isinstance(node.targets[0], ast.Subscript)
-        target = node.targets[0] if is_reused or is_entry else None
-    while isinstance(target, ast.Subscript):
-        target = target.value
-    return name == getattr(target, "attr", getattr(target, "id", None))
-
-
-def filled_at(name: str, loop: Frame | None) -> Frame | None:
-    """A line that adds to a variable or attribute of this name; in this loop, if there is one."""
-    lines = [
-        frames.frame_at(module.__file__, getattr(node, "lineno", 0), "")
-        for _, module in user_modules()
-        for node in ast.walk(_tree(module.__file__))
-        if _fills(node, name)
-    ]
-    later = [at for at in lines if loop and at.file == loop.file and at.line >= loop.line]
-    return min(later or lines, key=lambda at: at.line, default=None)
+def user_nodes() -> Iterator[tuple[str, ast.AST]]:
+    for _, module in user_modules():
+        yield from ((module.__file__, node) for node in ast.walk(_tree(module.__file__)))
 
 
 def reachable(roots: dict[str, Any]) -> Iterator[Held]:

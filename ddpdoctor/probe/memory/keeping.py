@@ -12,13 +12,13 @@ from ...evidence.full_size import HORIZON, MemoryKept
 from ..core import frames
 from ..core.process import process
 from ..core.registry import Event
-from ..introspect import object_graph, source, usage
+from ..introspect import object_graph, usage, variables
 from .forecast import ledger
 
 # Whether a value holds a block that was made after this reading of `blocks_made`, or a graph.
 HOLDS_NEW_BLOCK: Event[Callable[[Any, int], bool | None]] = Event()
 _CONFIRMING_TURNS, _CONFIRMING_SECONDS = 300, 15.0
-_FEWEST_TURNS, _FEWEST_TO_CONFIRM = 3, 12
+_FEWEST_TURNS, _FEWEST_TO_CONFIRM, _EPOCHS_TO_CONFIRM = 3, 12, 4
 # Less than this in all is not worth more turns.
 _NEGLIGIBLE = 64 << 20
 
@@ -32,6 +32,7 @@ class _Pass(NamedTuple):
 
 # By loop, the first pass in which it grew.
 _first_passes: dict[str, _Pass] = {}
+_reported: set[str] = set()
 
 
 def rise(held: list[int]) -> float:
@@ -47,13 +48,15 @@ class Keeping:
 
     def __init__(self, loop: str, place: Frame | None) -> None:
         self._loop, self._place = loop, place
+        self._is_over_epochs = False
         self._held: list[int] = []
         self._peaks: list[int] = []
         self._mark, self._began = ledger.mark(), process.now()
         self._made_before = ledger.blocks_made
         self._keeper: tuple[Frame | None, str, float] | None = None
 
-    def sample(self) -> None:
+    def sample(self, is_over_epochs: bool = False) -> None:
+        self._is_over_epochs = is_over_epochs
         self._held.append(ledger.total)
         self._peaks.append(ledger.peak_since(self._mark))
         self._mark = ledger.mark()
@@ -61,6 +64,11 @@ class Keeping:
     def _per_turn(self, turns: float) -> int:
         """0 if it is of no account. Joining what is kept into one tensor raises the peak twice."""
         kept = rise(self._held)
+        if self._is_over_epochs:  # each is slow, so two must do for a suspicion
+            kept = self._held[1] - self._held[0] if len(self._held) == 2 else kept
+            is_inner = any(loop != self._loop for loop in _reported)
+            if is_inner or kept <= 0 or not process.plan.gpu_memory:
+                return 0
         if not kept or kept * (HORIZON if turns == math.inf else turns) < _NEGLIGIBLE:
             return 0
         return int(max(kept, min(rise(self._peaks[1:]), 2 * kept)))
@@ -78,6 +86,8 @@ class Keeping:
 
     def _is_confirmed(self) -> bool:
         seen = len(self._held)
+        if self._is_over_epochs:
+            return seen >= _EPOCHS_TO_CONFIRM
         is_long = seen >= _CONFIRMING_TURNS or process.now() - self._began > _CONFIRMING_SECONDS
         return seen >= _FEWEST_TO_CONFIRM and (is_long or self._is_beyond_limit())
 
@@ -98,6 +108,7 @@ class Keeping:
             return
         place, holder, room = self._keeper = self._keeper or _keeper(self._place, self._made_before)
         most = min(turns, room)
+        _reported.add(self._loop)
         process.emit(
             MemoryKept(
                 self._loop,
@@ -109,6 +120,8 @@ class Keeping:
                 None if most == math.inf else int(most),
                 trains,
                 is_confirmed,
+                bool(holder) and variables.is_trimmed(holder.rpartition(".")[2]),
+                self._is_over_epochs,
             )
         )
 
@@ -127,7 +140,7 @@ def _keeper(loop: Frame | None, made_before: int) -> tuple[Frame | None, str, fl
             holders[named.path] = named
     for path, _ in tensors.most_common():
         holder = holders[path]
-        if (place := source.filled_at(holder.attribute or path, loop)) is not None:
+        if (place := variables.filled_at(holder.attribute or path, loop)) is not None:
             room = holder.value.maxlen if isinstance(holder.value, deque) else None
             return place, path, room or math.inf
     return loop, "", math.inf

@@ -202,7 +202,7 @@ class Loop:
         if turn.steps:
             self.period, self._stepped_at = self.turns - self._stepped_at, self.turns
         self._meter.sample()
-        self._keeping.sample()
+        self._keeping.sample(self.is_over_epochs)
         return True
 
     def _read(self) -> Readings:
@@ -215,10 +215,10 @@ class Loop:
             done.steps,
             counters.has_unapplied_gradients,
             self._turns_after_jump,
-            self._meter.wants_more(0 if process.plan.patient else seconds)
-            or self._keeping.wants_more(self.real_turns),
+            self._meter.wants_more(0 if process.plan.patient else seconds),
             self._may_stop_early,
             self._jumper.propose(),
+            self._keeping.wants_more(self.real_turns),
         )
 
     @property
@@ -235,10 +235,9 @@ class Loop:
         )
         if self._was_cut and not self.is_over_epochs:
             self._meter.report(place, self.site.fills, self.length)
-        if not self.is_over_epochs:
-            turns = self.real_turns if self._was_cut else self.turns
-            passes = math.prod(outer.real_turns for outer in active if outer is not self)
-            self._keeping.report(turns, passes, trained)
+        turns = self.real_turns if self._was_cut else self.turns
+        passes = math.prod(outer.real_turns for outer in active if outer is not self)
+        self._keeping.report(turns, passes, trained)
         if self._was_cut and self._may_stop_early and self.site.early_stop and self.site.place.user:
             process.emit(Branches([self.site.early_stop], [False]))
 

@@ -69,6 +69,7 @@ class Readings:
     is_growing: bool = False
     may_stop_early: bool = False
     next_jump: Jump | None = None
+    fills_device: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class LoopPolicy:
             return Decision("go", "too-few")
         if not loop.is_over_epochs and _is_accumulating(loop, wanted):
             return Decision("go", "accumulating")
-        if not loop.is_over_epochs and loop.is_growing:
+        if loop.fills_device or (loop.is_growing and not loop.is_over_epochs):
             return Decision("go", "growing")
         if loop.next_jump is not None:
             return Decision("jump", "late-branch", loop.next_jump)

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
+import functools
 import math
+import os
+import re
 from collections.abc import Iterator
 
 from ...evidence.full_size import CounterAtSave, Saving
 from ..core import events
 from ..core.process import process
+from ..introspect import source
 from ..training.counters import counters
 from . import counting, jumps, loops
 from .watching import OWN
 
+_DELETING = re.compile(r"\b(os\.remove|unlink|rmtree)$")
 _kept_by_trainer: list[int | None] = []
 
 
@@ -47,11 +53,33 @@ def _counters() -> dict[str, CounterAtSave]:
     return {**by_hand, **of_loops}
 
 
+@functools.cache
+def _deleting_lines() -> list[tuple[str, int]]:
+    calls = (pair for pair in source.user_nodes() if isinstance(pair[1], ast.Call))
+    return [
+        (os.path.abspath(path), getattr(call, "lineno", 0))
+        for path, call in calls
+        if _DELETING.search(ast.unparse(getattr(call, "func", call)))
+    ]
+
+
+def _may_delete() -> bool:
+    """What the function with the training loop does before that loop is only clearing up."""
+    for loop in loops.active[:1]:
+        file, line = loop.place.file, loop.place.line
+        scope = source.statement_at(file, line)[0]
+        return any(
+            path != file or at > line or source.statement_at(path, at)[0] is not scope
+            for path, at in _deleting_lines()
+        )
+    return False
+
+
 def _note(path: str) -> None:
     if _kept_by_trainer:
         process.emit(Saving(path, counters.work, is_by_trainer=True, kept=_kept_by_trainer[-1]))
     else:
-        process.emit(Saving(path, counters.work, _counters()))
+        process.emit(Saving(path, counters.work, _counters(), may_delete=_may_delete()))
 
 
 def install() -> None:

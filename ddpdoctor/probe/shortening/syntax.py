@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..introspect.source import FILLING_METHODS
+from ..introspect.variables import FILLING_METHODS
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _STOPS_EARLY = re.compile(r"(?<!no_)stop|patience|early|improve|plateau|bad_epochs", re.I)

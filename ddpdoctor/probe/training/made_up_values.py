@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import contextlib
 import traceback
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -14,12 +13,14 @@ from ...evidence.full_size import ShapeOnly
 from ..core import attribution, frames
 from ..core.process import process
 from ..core.progress import progress
-from ..introspect import source, values
+from ..introspect import source, values, variables
 from ..introspect.value_types import array_type
 
 # No value of a tensor leads to these, though a branch that was taken on one may.
 _NOT_ABOUT_VALUES = (AttributeError, ImportError, SyntaxError)
 _DESCRIBING = ("shape", "size", "dim", "ndim", "dtype", "device")
+_TYPE_TESTS, _CONTAINERS = ("isinstance", "hasattr"), (list, dict, set, tuple, str)
+_UNKNOWN = object()
 _NOT_BY_VALUE = (ast.In, ast.NotIn, ast.Is, ast.IsNot)
 
 
@@ -30,7 +31,9 @@ def note_skipping() -> None:
 
 
 def _suspect(error: BaseException) -> Cause | None:
-    is_plain = isinstance(error, _NOT_ABOUT_VALUES) or getattr(error, "simulated", False)
+    is_of_none = isinstance(error, AttributeError) and getattr(error, "obj", ...) is None
+    is_plain = isinstance(error, _NOT_ABOUT_VALUES) and not is_of_none
+    is_plain |= bool(getattr(error, "simulated", False))
     return "made-up-values" if progress.has_made_up_values and not is_plain else None
 
 
@@ -53,44 +56,72 @@ def _value_of(node: ast.AST, frame: FrameType) -> Any:
         owner = _value_of(node.value, frame)
         return values.attributes(owner).get(node.attr, owner)
     name = getattr(node, "id", "")
-    return frame.f_locals.get(name, frame.f_globals.get(name))
+    return frame.f_locals.get(name, frame.f_globals.get(name, _UNKNOWN))
 
 
-def _tested(node: ast.AST, frame: FrameType) -> Iterator[Any]:
-    """The values on which a condition depends."""
-    is_type_test = isinstance(node, ast.Call) and ast.unparse(node.func) in (
-        "isinstance",
-        "hasattr",
+def _is_setting(node: ast.AST, frame: FrameType) -> bool:
+    if isinstance(node, ast.Attribute):
+        return type(_value_of(node.value, frame)).__module__ == "argparse"
+    return frames.is_user_file(frame.f_code.co_filename) and variables.is_constant(
+        ast.unparse(node)
     )
-    is_membership = isinstance(node, ast.Compare) and isinstance(node.ops[0], _NOT_BY_VALUE)
-    if is_type_test or is_membership or getattr(node, "attr", "") in _DESCRIBING:
-        return
-    if (value := _value_of(node, frame)) is not None:
-        yield value
-    else:
-        for child in ast.iter_child_nodes(node):
-            yield from _tested(child, frame)
 
 
-def _demands_values(error: BaseException) -> Cause | None:
-    """It was raised by a test of such a number, as `assert accuracy > 0.9` is."""
+def _depends_on_results(test: ast.AST, frame: FrameType) -> bool:
+    is_type_test = isinstance(test, ast.Call) and ast.unparse(test.func) in _TYPE_TESTS
+    is_membership = isinstance(test, ast.Compare) and isinstance(test.ops[0], _NOT_BY_VALUE)
+    if is_type_test or is_membership or getattr(test, "attr", "") in _DESCRIBING:
+        return False
+    if (value := _value_of(test, frame)) is not _UNKNOWN:
+        return _is_measured(value) and not _is_setting(test, frame)
+    return any(_depends_on_results(child, frame) for child in ast.iter_child_nodes(test))
+
+
+def _is_guarded_by_results(path: str, line: int, frame: FrameType) -> bool:
+    return any(_depends_on_results(test, frame) for test in source.tests_deciding(path, line))
+
+
+def _is_demand(error: BaseException, frame: FrameType, line: int) -> bool:
+    """It was raised by a test of the results, as by `assert accuracy > 0.9`."""
+    path = frame.f_code.co_filename
+    is_raised = isinstance(source.statement_at(path, line)[1], (ast.Assert, ast.Raise))
+    return (is_raised or isinstance(error, SystemExit)) and (
+        any(map(_has_nan, list(frame.f_locals.values())))
+        or _is_guarded_by_results(path, line, frame)
+    )
+
+
+def _lacks_results(frame: FrameType, line: int) -> bool:
+    """The line uses something that stays empty until a result is good enough."""
+    statement = source.statement_at(frame.f_code.co_filename, line)[1]
+    for node in ast.walk(statement) if statement and not hasattr(statement, "body") else ():
+        is_masked = isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Compare)
+        if is_masked and _depends_on_results(node, frame):
+            return True
+        if not isinstance(node, (ast.Name, ast.Attribute)) or isinstance(node.ctx, ast.Store):
+            continue
+        name, value = ast.unparse(node).rpartition(".")[2], _value_of(node, frame)
+        if values.is_array(value) and 0 in value.shape:
+            return True
+        is_empty = value is None or value is _UNKNOWN or (type(value) in _CONTAINERS and not value)
+        changes = variables.changed_at(name) if is_empty else ()
+        if any(_is_guarded_by_results(at.file, at.line, frame) for at in changes):
+            return True
+    return False
+
+
+def _needs_values(error: BaseException) -> Cause | None:
     if not _suspect(error):
         return None
-    if isinstance(error, ArithmeticError):
-        return "needs-values"
     steps = [step for step in traceback.walk_tb(error.__traceback__) if not frames.is_own(step[0])]
-    for frame, line in steps[-1:]:
-        path = frame.f_code.co_filename
-        statement = source.statement_at(path, line)[1]
-        guards = [source.statement_at(path, at)[1] for at in source.conditions_of(path, line)[-1:]]
-        tests = filter(None, (getattr(node, "test", None) for node in (statement, *guards)))
-        is_demand = isinstance(statement, (ast.Assert, ast.Raise)) or isinstance(error, SystemExit)
-        if is_demand and any(map(_has_nan, list(frame.f_locals.values()))):
-            return "needs-values"
-        if is_demand and any(_is_measured(v) for test in tests for v in _tested(test, frame)):
-            return "needs-values"
-    return None
+    users = [step for step in steps if frames.is_user_file(step[0].f_code.co_filename)]
+    is_needed = (
+        isinstance(error, ArithmeticError)
+        or any(_is_demand(error, *step) for step in steps[-1:])
+        or any(_lacks_results(*step) for step in users)
+    )
+    return "needs-values" if is_needed else None
 
 
 def install() -> None:
-    attribution.SUSPICIONS.add(_suspect, _demands_values)
+    attribution.SUSPICIONS.add(_suspect, _needs_values)

@@ -1,6 +1,7 @@
 """The forecast of device memory, checkpoints on disk, and what a shape-only run says of itself."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -132,6 +133,10 @@ class TestDiskTooSmall(CheckExamples):
         run = rehearsal(self.saving(5), self.saving(4, "/job/ema-1.pt"), limit=None)
         self.assert_found(run, "warning", STEP, "90 GiB")
 
+    def test_only_notes_those_that_may_be_deleted_later(self):
+        run = rehearsal(replace(self.saving(90), may_be_fewer=True), limit=None)
+        self.assert_found(run, "note", STEP, "up to 90 kept", "deletes files")
+
     def test_passes_two_kinds_on_two_disks(self):
         run = rehearsal(self.saving(5), self.saving(4, "/other/ema-1.pt", 2), limit=None)
         assert "10 GiB, 5 kept, 50 GiB in all" in dict(self.assert_passes(run).run)["saved"]
@@ -148,6 +153,7 @@ def save(name, epoch, turn=None, periods=(), fold=0):
     [
         ([save("e1.pt", 0), save("e2.pt", 1), save("e51.pt", 50, 2, [50])], 3, 450),
         ([save("fold0.pt", 0), save("fold1.pt", 0, fold=1)], 2, 5),
+        ([save(f"fold{f}.pt", e, fold=f) for f in (0, 1) for e in (0, 1)], 2, 5),
         ([save("loss-0.73.pt", 0), save("loss-0.61.pt", 1)], 2, 450),
         ([save("v0-1.pt", 0), save("v0-1.pt", 1)], 1, 1),
         ([save("best-0.pt", 0, periods=[10])], 1, 1),

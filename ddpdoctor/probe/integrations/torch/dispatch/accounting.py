@@ -198,6 +198,18 @@ def _with_buckets(real: Call, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         return real(model, *args, **kwargs)
 
 
+def _offloading(real: Call, hooks: Any, /, *args: Any, **kwargs: Any) -> None:
+    """torch takes the activations to be on the CPU already, and would keep them as they are."""
+    real(hooks, *args, **kwargs)
+    pack = hooks.pack_hook
+
+    def pack_copy(tensor: Any) -> Any:
+        with doing.meanwhile(on_device=False), values.unobserved():
+            return pack(tensor.detach().clone())
+
+    hooks.pack_hook = pack_copy
+
+
 def start() -> None:
     if forecast.is_on or process.plan.command != "rehearse":
         return
@@ -210,6 +222,7 @@ def start() -> None:
     fsdp = "torch.distributed.fsdp"
     patching.install(
         wrap("torch", "UntypedStorage.resize_", _resize),
+        wrap("torch", "autograd.graph.save_on_cpu.__init__", _offloading),
         wrap("torch", "nn.Module.__setstate__", _copied),
         wrap("torch", "nn.parallel.DistributedDataParallel._ddp_init_helper", _with_buckets),
         wrap("torch", "nn.parallel.DistributedDataParallel._pre_forward", _with_buckets),

@@ -9,7 +9,7 @@ import torch
 from .operators import Args, Kwargs, Operator
 
 LOW = (torch.float16, torch.bfloat16)
-_MULTIPLYING = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
+MULTIPLYING = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
 
 
 def converted(value: Any, old: tuple[Any, ...], new: Any) -> Any:
@@ -29,9 +29,9 @@ def _into_other_type(operator: Operator, given: Kwargs) -> Any:
 
 
 def run(operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Any]) -> Any:
-    if operator.name in _MULTIPLYING and "out_dtype" in operator.argument_names:
+    if operator.name in MULTIPLYING and "out_dtype" in operator.argument_names:
         return _into_other_type(operator, operator.named(args, kwargs))
-    if operator.name in _MULTIPLYING and "out" not in kwargs:
+    if operator.name in MULTIPLYING and "out" not in kwargs:
         low = inputs[0].dtype
         if low in LOW and all(tensor.dtype is low for tensor in inputs):
             result = operator.call(*converted(args, LOW, torch.float32), **kwargs)

@@ -48,6 +48,12 @@ def _is_for_the_model(args: Args, kwargs: Kwargs) -> bool:
 
 
 def _run_for_model(operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Any]) -> Any:
+    if (
+        operator.name in low_precision.MULTIPLYING
+        and "out_dtype" not in operator.argument_names
+        and _has_unlike_floats(inputs)
+    ):
+        return _compute(operator, args, kwargs, inputs)
     reads_much = not operator.ignores_values and any(map(is_heavy, inputs))
     if reads_much or not _is_surely_light(operator, inputs):
         outline = outlines.of(operator, args, kwargs)
