@@ -280,6 +280,18 @@ def test_what_is_let_go_in_time_is_no_finding(job, holder, after_epoch):
     script(job, body).rehearse("--gpu-memory", "4G").assert_passes()
 
 
+def test_batches_that_get_longer_are_no_pile(job):
+    body = """
+    model = nn.Linear(64, 8192).cuda()
+    for step in range(100_000):
+        scores = model(torch.ones(int(8 * step**0.7) + 1, 64, device="cuda"))
+        scores.sum().backward()
+    """
+    result = script(job, body).rehearse("--gpu-memory", "4G")
+    result.assert_passes()
+    assert "is kept" not in result.report["run"]["memory"]
+
+
 def test_checkpoints_are_counted_as_the_real_job_keeps_them(job):
     body = """
     for epoch in range(40):

@@ -51,6 +51,7 @@ class Keeping:
         self._is_over_epochs = False
         self._held: list[int] = []
         self._peaks: list[int] = []
+        self._blocks_made: list[int] = []
         self._mark, self._began = ledger.mark(), process.now()
         self._made_before = ledger.blocks_made
         self._keeper: tuple[Frame | None, str, float] | None = None
@@ -58,6 +59,7 @@ class Keeping:
     def sample(self, is_over_epochs: bool = False) -> None:
         self._is_over_epochs = is_over_epochs
         self._held.append(ledger.total)
+        self._blocks_made.append(ledger.blocks_made)
         self._peaks.append(ledger.peak_since(self._mark))
         self._mark = ledger.mark()
 
@@ -71,7 +73,15 @@ class Keeping:
                 return 0
         if not kept or kept * (HORIZON if turns == math.inf else turns) < _NEGLIGIBLE:
             return 0
+        if not self._is_kept(kept):
+            return 0
         return int(max(kept, min(rise(self._peaks[1:]), 2 * kept)))
+
+    def _is_kept(self, per_turn: float) -> bool:
+        """The latest results grow too where the batches are sorted by length, but unevenly."""
+        held, made = self._held, self._blocks_made
+        is_even = len({after - before for before, after in zip(held[-4:], held[-4:][1:])}) == 1
+        return is_even or ledger.held_of(made[0], made[-2]) >= per_turn * (len(held) - 2) / 2
 
     def _turns_carried_over(self) -> int:
         """Those of an earlier pass, if what that kept is still there."""

@@ -62,7 +62,7 @@ def _run(func: Any, args: Args, kwargs: Kwargs) -> Any:
         return _with_mode(func.redispatch, _CPU, *args, **kwargs)
     if not operator.computes:
         if operator.only_checks and any(map(values.is_made_up, tensors_in(args))):
-            return None  # as that a factorisation has succeeded
+            return None  # such as the check that a factorisation has succeeded
         result = operator.call(*args, **kwargs)
         if args and isinstance(args[0], torch.nn.Parameter) and is_dense(args[0]):
             storages.note_weight(args[0])
