@@ -91,7 +91,8 @@ def of(operator: Operator, args: Args, kwargs: Kwargs) -> Outline | None:
     floats_matter = not (
         operator.is_pointwise or operator.is_in_place or operator.name.startswith("_foreach")
     )
-    key = operator, _key(args, floats_matter), *kwargs, _key([*kwargs.values()], floats_matter)
+    given = _key([args, [*kwargs.values()]], floats_matter)
+    key = operator, given, *kwargs, torch.get_default_dtype()
     if key not in _known:
         if len(_known) > _MOST_REMEMBERED:
             _known.clear()
