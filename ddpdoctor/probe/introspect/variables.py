@@ -1,4 +1,4 @@
-"""Find the lines of the user's source that fill or trim a variable or attribute, by its name."""
+"""Find the variables and attributes that a line uses, and the lines that fill or trim one."""
 
 from __future__ import annotations
 
@@ -9,16 +9,25 @@ from ...evidence.base import Frame
 from ..core import frames
 from . import source
 
-FILLING_METHODS = (
+_FILLING_METHODS = (
     *("append", "extend", "add", "update", "insert", "setdefault", "put", "add_", "appendleft"),
     *("push", "process", "collect", "accumulate", "add_batch"),
 )
 
 
-def _name_of(node: ast.AST | None) -> str | None:
+def variable_of(node: ast.AST) -> str:
+    """`log["loss"]` is log, and `self.log["loss"]` is self.log."""
     while isinstance(node, ast.Subscript):
         node = node.value
-    return getattr(node, "attr", getattr(node, "id", None))
+    return ast.unparse(node) if isinstance(node, (ast.Name, ast.Attribute)) else ""
+
+
+def variables_in(node: ast.AST) -> set[str]:
+    return {variable_of(part) for part in ast.walk(node)} - {""}
+
+
+def _name_of(node: ast.AST | None) -> str:
+    return variable_of(node).rpartition(".")[2] if node else ""
 
 
 def _called_on(node: ast.AST, methods: tuple[str, ...]) -> ast.AST | None:
@@ -27,14 +36,14 @@ def _called_on(node: ast.AST, methods: tuple[str, ...]) -> ast.AST | None:
     return getattr(function, "value", None) if is_one else None
 
 
-def _filled_by(node: ast.AST) -> ast.AST | None:
+def filled_in(node: ast.AST) -> list[ast.AST]:
+    """What this statement or call adds to."""
     if isinstance(node, ast.AugAssign):
-        return node.target
+        return [node.target]
     if isinstance(node, ast.Assign):
-        target = node.targets[0]
-        is_reused = ast.unparse(target) in map(ast.unparse, ast.walk(node.value))
-        return target if is_reused or isinstance(target, ast.Subscript) else None
-    return _called_on(node, FILLING_METHODS)
+        used = variables_in(node.value)
+        return [t for t in node.targets if isinstance(t, ast.Subscript) or variable_of(t) in used]
+    return list(filter(None, [_called_on(node, _FILLING_METHODS)]))
 
 
 def _place(path: str, node: ast.AST) -> Frame:
@@ -43,7 +52,8 @@ def _place(path: str, node: ast.AST) -> Frame:
 
 def filled_at(name: str, loop: Frame | None) -> Frame | None:
     """A line that adds to it; in this loop, if there is one."""
-    lines = [_place(*pair) for pair in source.user_nodes() if _name_of(_filled_by(pair[1])) == name]
+    nodes = source.user_nodes()
+    lines = [_place(path, node) for path, node in nodes if name in map(_name_of, filled_in(node))]
     later = [at for at in lines if loop and at.file == loop.file and at.line >= loop.line]
     return min(later or lines, key=lambda at: at.line, default=None)
 
@@ -52,7 +62,7 @@ def changed_at(name: str) -> Iterator[Frame]:
     """Each line that assigns or adds to it."""
     for path, node in source.user_nodes():
         is_stored = isinstance(getattr(node, "ctx", None), ast.Store)
-        if _name_of(node if is_stored else _called_on(node, FILLING_METHODS)) == name:
+        if _name_of(node if is_stored else _called_on(node, _FILLING_METHODS)) == name:
             yield _place(path, node)
 
 

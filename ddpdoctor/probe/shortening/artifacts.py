@@ -16,10 +16,11 @@ from ..core import attribution, frames, rewriting
 from ..core.process import process
 from ..core.progress import progress
 from ..introspect import source
+from ..introspect.variables import variable_of, variables_in
 from ..training import checkpoints
 from ..training.counters import counters
 from .rewriter import Site
-from .syntax import own_nodes, variable_of, variables_in
+from .syntax import own_nodes
 
 _ABOUT_VALUES = (LookupError, ArithmeticError, ValueError, AssertionError, NameError, StopIteration)
 _ABOUT_SIZES = re.compile(r"size|shape|empty|dimension|length|NoneType|out of (range|bounds)")

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from ...evidence.base import Frame
 from ..core import frames, rewriting
+from ..introspect.variables import variable_of, variables_in
 from . import library_loops, syntax
 
 HELPERS = "__ddpdoctor__"
@@ -82,7 +83,7 @@ class _Rewriter(ast.NodeTransformer):
         site.fills = syntax.filled_by(node)
         if (test := syntax.early_stop(node)) is not None:
             site.early_stop = frames.frame_at(self._path, test.lineno, "")
-        site.variables = sorted(syntax.variables_in(node.target)) if hasattr(node, "target") else []
+        site.variables = sorted(variables_in(node.target)) if hasattr(node, "target") else []
         self._loop_depth += 1
         self.generic_visit(node)
         self._loop_depth -= 1
@@ -139,7 +140,7 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
-        is_flag = syntax.variable_of(node.targets[0]) in self._flags
+        is_flag = variable_of(node.targets[0]) in self._flags
         self._watch(node.value, "end" if is_flag else "branch")
         self.generic_visit(node)
         target, value = node.targets[0], node.value

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..introspect.variables import FILLING_METHODS
+from ..introspect.variables import filled_in, variable_of, variables_in
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _STOPS_EARLY = re.compile(r"(?<!no_)stop|patience|early|improve|plateau|bad_epochs", re.I)
@@ -30,30 +30,11 @@ def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
             yield from own_nodes(child)
 
 
-def variable_of(node: ast.AST) -> str:
-    """`log["loss"]` is log, and `self.log["loss"]` is self.log."""
-    while isinstance(node, ast.Subscript):
-        node = node.value
-    return ast.unparse(node) if isinstance(node, (ast.Name, ast.Attribute)) else ""
-
-
-def variables_in(node: ast.AST) -> set[str]:
-    return {variable_of(part) for part in ast.walk(node)} - {""}
-
-
 def filled_by(loop: ast.AST) -> list[str]:
     found: list[ast.AST] = []
     for node in own_nodes(loop):
-        if isinstance(node, ast.AugAssign):
-            found.append(node.target)
-        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in FILLING_METHODS:
-            found.append(node.func.value)  # type: ignore[attr-defined]
-        elif isinstance(node, ast.Assign):
-            used = variables_in(node.value)
-            found += [
-                t for t in node.targets if isinstance(t, ast.Subscript) or variable_of(t) in used
-            ]
-        elif isinstance(node, ast.If):
+        found += filled_in(node)
+        if isinstance(node, ast.If):
             found += [t for n in node.body if isinstance(n, ast.Assign) for t in n.targets]
     return sorted({variable_of(node) for node in found} - {""})
 

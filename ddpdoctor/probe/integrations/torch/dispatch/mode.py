@@ -15,7 +15,7 @@ from ....introspect import values
 from ....memory.forecast import forecast
 from ....training import too_large
 from ..shape_only import collectives, files, made_up, skipping, storages
-from . import accounting, doing, low_precision, sizing
+from . import accounting, doing, low_precision, parts, sizing
 from .operators import Args, Kwargs, Operator, is_dense, operator_of, tensors_in
 
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
@@ -105,12 +105,12 @@ def turn_off() -> None:
 
 def _forward(real: Call, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if doing.now.runs_model:
-        return accounting.call_layer(real, module, args, kwargs)
+        return parts.call_layer(real, module, args, kwargs)
     # A transform or a loss is a module too, but has no parameters.
     if process.is_loading_in_this_thread() or next(iter(module.parameters()), None) is None:
         return real(module, *args, **kwargs)
     sizing.begin_pass()
-    accounting.note_model_call(module, args, kwargs)
+    parts.note_model_call(module, args, kwargs)
     with doing.meanwhile(runs_model=True):
         return real(module, *args, **kwargs)
 
@@ -127,7 +127,7 @@ def _note_parameter(module: Any, name: str, parameter: Any) -> None:
     if parameter is None or torch.nn.parameter.is_lazy(parameter) or process.is_loading():
         return
     with values.unobserved():
-        accounting.note_layer_with_weights(module)
+        parts.note_layer_with_weights(module)
         if process.plan.shape_only is None:
             sizing.note_parameter(module, name, parameter)
         if process.plan.shape_only and type(parameter).__torch_dispatch__ is _PLAIN:
@@ -136,6 +136,13 @@ def _note_parameter(module: Any, name: str, parameter: Any) -> None:
 
 def _accept_any_values() -> None:
     torch.distributions.Distribution.set_default_validate_args(False)
+
+
+def _start_forecast() -> None:
+    if not forecast.is_on and process.plan.command == "rehearse":
+        forecast.turn_on()
+        accounting.start()
+        parts.start()
 
 
 def start() -> None:
@@ -160,7 +167,7 @@ def start() -> None:
         *sizing.PATCHES,
         library="torch",
     )
-    events.stand_in_started.add(accounting.start)
+    events.stand_in_started.add(_start_forecast)
     too_large.TURNED.add(_accept_any_values)
     if process.plan.shape_only:
         _accept_any_values()
