@@ -68,10 +68,18 @@ def count_in_real_job(saves: list[Saving], left: int, is_any_removed: bool) -> i
     return min(filter(None, counts), default=None) if counts else left
 
 
-def _checkpoint_of(path: str, made: set[str]) -> str:
-    """The files in a numbered folder that the job has made are one checkpoint."""
-    folder = os.path.dirname(path)
-    return folder if folder in made and _NUMBER.search(os.path.basename(folder)) else path
+def checkpoint_names(saves: list[Saving], made: set[str]) -> dict[str, str]:
+    """Of each file. A numbered folder that the job makes and fills in one go is one checkpoint.
+
+    One that it keeps writing to is that of a run, numbered by the time or the trial.
+    """
+    moments: dict[tuple[str, int], set[int]] = defaultdict(set)
+    for save in saves:
+        moments[os.path.dirname(save.path), save.rank].add(save.moment)
+    numbered = {folder for folder in made if _NUMBER.search(os.path.basename(folder))}
+    whole = numbered - {folder for (folder, _), seen in moments.items() if len(seen) > 1}
+    folders = {save.path: os.path.dirname(save.path) for save in saves}
+    return {path: folder if folder in whole else path for path, folder in folders.items()}
 
 
 def kept_by(result: Attempt, folder: RunFolder) -> list[Record]:
@@ -79,9 +87,9 @@ def kept_by(result: Attempt, folder: RunFolder) -> list[Record]:
     with contextlib.closing(view.journal):
         view.refresh()
     by_name: dict[str, list[Saving]] = defaultdict(list)
-    made = set(result.end.diverted)
+    names = checkpoint_names(result.of(Saving), set(result.end.diverted))
     for save in result.of(Saving):
-        by_name[_NUMBER.sub("N", _checkpoint_of(save.path, made))].append(save)
+        by_name[_NUMBER.sub("N", names[save.path])].append(save)
     places = {use.path: use.place for use in result.of(FileUse) if use.is_write}
     found: list[Record] = []
     for saves in by_name.values():
@@ -93,14 +101,15 @@ def kept_by(result: Attempt, folder: RunFolder) -> list[Record]:
             continue
         # Files that differ only in their rank or shard are parts of one checkpoint.
         own = list({save.moment: save for save in saves if save.rank == saves[0].rank}.values())
-        is_any_removed = len(sizes) < len({save.path for save in saves})
-        left = len({save.path for save in own} & sizes.keys()) or 1
+        present = {names[path] for path in sizes}
+        is_any_removed = any(names[save.path] not in present for save in saves)
+        left = len({names[save.path] for save in own} & present) or 1
         parent = next(parent for parent in Path(saves[0].path).parents if os.path.isdir(parent))
         named = [replace(save, path=os.path.relpath(save.path, parent)) for save in own]
         count = count_in_real_job(named, left, is_any_removed)
         found.append(
             Checkpoints(
-                _checkpoint_of(own[-1].path, made),
+                names[own[-1].path],
                 sum(sizes.values()) // left,
                 count,
                 places.get(own[-1].path),

@@ -431,3 +431,30 @@ def test_the_job_dies_with_its_keeper(job):
             assert connection.recv(1) == b""
             stdout = doctor.communicate(timeout=PATIENCE)[0]
     assert doctor.returncode == 3 and "guards the job died" in stdout, stdout
+
+
+def test_processes_may_create_one_file_at_the_same_moment(job):
+    job.write(
+        "train.py",
+        """
+        import multiprocessing, os
+
+        def create_all(together):
+            for number in range(1500):
+                together.wait()
+                try:
+                    os.close(os.open(f"{number}.log", os.O_CREAT | os.O_WRONLY))
+                except OSError:
+                    together.abort()
+                    raise
+
+        context = multiprocessing.get_context("fork")
+        together = context.Barrier(2)
+        other = context.Process(target=create_all, args=[together])
+        other.start()
+        create_all(together)
+        other.join()
+        assert other.exitcode == 0
+        """,
+    )
+    job.check().assert_ran_to_its_end()

@@ -312,6 +312,30 @@ def test_checkpoints_are_counted_as_the_real_job_keeps_them(job):
     ]
 
 
+def test_checkpoints_are_counted_through_drafts_links_and_a_runs_own_folder(job):
+    body = """
+    os.makedirs("run-2031")
+    for epoch in range(40):
+        for step in range(20):
+            train(model, optimizer)
+        torch.save(model.state_dict(), "run-2031/draft.pt")
+        os.replace("run-2031/draft.pt", "run-2031/last.pt")
+        os.link("run-2031/last.pt", f"run-2031/e{epoch}.pt")
+        os.mkdir(f"after-{epoch}")
+        torch.save(model[:4].state_dict(), f"after-{epoch}/draft.pt")
+        os.replace(f"after-{epoch}/draft.pt", f"after-{epoch}/part.pt")
+        if epoch < 5:
+            torch.save(model.state_dict(), f"early-{epoch}.pt")
+    """
+    saved = script(job, ALONE, body).rehearse().report["run"]["saved"].splitlines()
+    assert [line.partition(": ")[2] for line in saved] == [
+        "4 GiB, 40 kept, 160 GiB in all",
+        "1 GiB, 40 kept, 40 GiB in all",
+        "4 GiB, 5 kept, 20 GiB in all",
+        "4 GiB, 1 kept",
+    ]
+
+
 def test_beside_a_real_device_the_forecast_comes_from_the_stand_in(job):
     body = """
     is_real = not torch.cuda.is_available()  # this one cannot be used

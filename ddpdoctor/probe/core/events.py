@@ -12,7 +12,8 @@ from .registry import Event
 # Files. The path is as the job wrote it for `file_read` and `file_missing`, and else absolute.
 file_read: Event[Callable[[str], None]] = Event()
 file_overwritten: Event[Callable[[str], None]] = Event()
-file_renamed: Event[Callable[[str], None]] = Event()
+# By a rename or a hard link.
+file_named: Event[Callable[[str], None]] = Event()
 # A listener may create the file, and then answers True.
 file_missing: Event[Callable[[str], bool | None]] = Event()
 

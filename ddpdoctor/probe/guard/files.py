@@ -181,10 +181,10 @@ def _read_module(real: Call, loader: Any, path: Any) -> Any:
         return file.read()
 
 
-def _rename(src: Any, dst: Any, **kwargs: Any) -> None:
-    posix.replace(src, dst, **kwargs)
+def _give_name(real: Call, src: Any, dst: Any, **kwargs: Any) -> None:
+    real(src, dst, **kwargs)
     if kwargs.get("dst_dir_fd") is None and is_protected(target := resolved(dst)):
-        events.file_renamed.emit(target)
+        events.file_named.emit(target)
 
 
 class _Builtin:
@@ -218,7 +218,8 @@ def install() -> None:
         "open": _os_open,
         "stat": functools.partial(_stat, True),
         "lstat": functools.partial(_stat, False),
-        **dict.fromkeys(("rename", "replace"), _rename),
+        **dict.fromkeys(("rename", "replace"), functools.partial(_give_name, posix.replace)),
+        "link": functools.partial(_give_name, posix.link),
         **{name: getattr(posix, name) for name in ("unlink", "remove", "listdir", "scandir")},
     }
     swaps = {id(_real_open): _Builtin("io", "open", _real_open, _open)}

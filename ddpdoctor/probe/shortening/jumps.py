@@ -73,6 +73,12 @@ def turns_of(loop: Loop) -> float:
     return min([length, *(loop.position + 1 + moves for moves in to_ends)])
 
 
+def turns_until_change(tests: list[Periodic], loop: Loop) -> float:
+    """How many it gets before one of these tests, such as `epoch < 5`, comes out otherwise."""
+    ahead = filter(None, (_moves_to(test, loop) for test in tests if not test.every))
+    return loop.position + min(ahead, default=math.inf)
+
+
 def _moves_left(driver: str, loop: Loop, active: Sequence[Loop]) -> float:
     span = _span(driver, loop, active)
     if span == [loop]:

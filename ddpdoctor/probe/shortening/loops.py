@@ -36,6 +36,7 @@ active: list[Loop] = []
 # The loops that were cut since this rank's last collective.
 _recently_cut: list[str] = []
 _entries: Counter[tuple[str, int]] = Counter()
+_turns_when_slow: dict[str, int] = {}
 
 
 def enter(site_id: str, iterable: Any = _WHILE, bound: Any = None) -> Any:
@@ -179,6 +180,8 @@ class Loop:
         else:
             self._was_cut = True
             _recently_cut.append(self.site.id)
+            if decision.reason == "slow" and self._validates:
+                _turns_when_slow[self.site.id] = self.turns
         artifacts.note_shortened(self.site, sys._getframe(), not self._done.backwards)
         self._note_skip((self.length or 0) if self._was_cut else self.position + 1)
 
@@ -219,7 +222,12 @@ class Loop:
             self._may_stop_early,
             self._jumper.propose(),
             self._keeping.wants_more(self.real_turns),
+            _turns_when_slow.get(self.site.id) if self._validates else None,
         )
+
+    @property
+    def _validates(self) -> bool:
+        return not (self._done.backwards or self.is_over_epochs)
 
     @property
     def _may_stop_early(self) -> bool:

@@ -70,6 +70,8 @@ class Readings:
     may_stop_early: bool = False
     next_jump: Jump | None = None
     fills_device: bool = False
+    # After how many turns it was left as slow in an earlier validation.
+    turns_when_slow: int | None = None
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,8 @@ class LoopPolicy:
         wanted = self.epochs if loop.is_over_epochs else self.steps
         slow = _SLOW_SECONDS_IF_SHAPE_ONLY if self.is_shape_only else _SLOW_SECONDS
         is_slow = loop.seconds > slow and loop.turns >= _FEWEST_TURNS and not self.is_patient
+        # With more turns than before, a validation's summed loss would never be the best so far.
+        is_slow |= loop.turns_when_slow is not None and loop.turns >= loop.turns_when_slow
         if loop.turns < loop.turns_after_jump:
             return Decision("go", "after-jump")
         if loop.turns < wanted and not is_slow:

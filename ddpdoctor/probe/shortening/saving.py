@@ -11,7 +11,8 @@ import re
 from collections.abc import Iterator
 
 from ...evidence.full_size import CounterAtSave, Saving
-from ..core import events
+from ...evidence.rehearsal import Periodic
+from ..core import events, frames
 from ..core.process import process
 from ..introspect import source
 from ..training.counters import counters
@@ -37,12 +38,20 @@ def _periods(site: str, *values: int) -> list[int]:
     return [t.every for t in tests if t.every and t.residue in (n % t.every for n in values)]
 
 
+def _deciding_tests() -> list[Periodic]:
+    """Those of the `if`s that have led to this save."""
+    users = (frame for frame in frames.stack() if frame.user)
+    lines = {(at.file, line) for at in users for line in source.conditions_of(at.file, at.line)}
+    return [test for test in jumps.known_tests() if (test.place.file, test.place.line) in lines]
+
+
 def _counters() -> dict[str, CounterAtSave]:
-    of_loops, turn, product = {}, 0, 1.0
+    of_loops, turn, product, deciding = {}, 0, 1.0, _deciding_tests()
     turns: int | None = 1
     for loop in (loop for loop in loops.active if loop.has_worked):
         site, value = loop.site.id, (loop.first or 0) + loop.position
-        turn, product = loop.turns, product * loop.real_turns
+        turn = loop.turns
+        product *= min(loop.real_turns, jumps.turns_until_change(deciding, loop))
         turns = None if product == math.inf else int(product)
         of_loops[site] = CounterAtSave(value, turn, turns, _periods(site, value))
     by_hand = {

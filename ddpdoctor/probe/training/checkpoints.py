@@ -84,6 +84,6 @@ def has_read_own_log() -> bool:
 
 def install() -> None:
     events.file_overwritten.add(lambda path: _note(path, is_write=True))
-    events.file_renamed.add(lambda target: _note(target, is_write=True, is_rename=True))
+    events.file_named.add(lambda target: _note(target, is_write=True, is_rename=True))
     events.file_read.add(_on_read)
     patching.install(wrap("fcntl", "flock", _on_lock), wrap("fcntl", "lockf", _on_lock))

@@ -94,6 +94,13 @@ class Layer:
         """The real path at which the kernel is to make a new file, folder or link."""
         if self.mode(path):
             raise error(errno.EEXIST)
+        return self.place_for(path)
+
+    def place_for(self, path: str) -> str:
+        """Like `create`, for a file that may be there by now.
+
+        The kernel may still be making it for another process, whose call was let through.
+        """
         if self._admits(path):
             return path
         self._prepare_folder(parent_of(path))

@@ -64,8 +64,10 @@ class Writes:
             return operand.redirect(place, self._layer.twin(path))
         if flags & os.O_CREAT and place.spelling.endswith("/"):
             raise error(errno.EISDIR)
-        if flags & os.O_CREAT and (is_exclusive or not mode):
+        if is_exclusive:
             return operand.redirect(place, self._layer.create(path))
+        if flags & os.O_CREAT and not mode:
+            return operand.redirect(place, self._layer.place_for(path))
         if not stat.S_ISREG(mode) or not flags & WRITING & ~os.O_CREAT:
             # A pipe or a device has no content to protect, and the kernel refuses the rest.
             return operand.redirect(place, self._view.locate(path))

@@ -17,6 +17,8 @@ TRAINED = {"backwards": 12, "steps": 12}
         (Readings(2, is_over_epochs=True), "cut", "enough"),
         (Readings(2, seconds=60), "go", "too-few"),
         (Readings(3, seconds=60), "cut", "slow"),
+        (Readings(4, turns_when_slow=5), "go", "too-few"),
+        (Readings(5, turns_when_slow=5), "cut", "slow"),
         (Readings(12, **TRAINED, has_unapplied_gradients=True), "go", "accumulating"),
         (Readings(16, backwards=16, steps=1), "go", "accumulating"),
         (Readings(268, backwards=268), "cut", "enough"),
