@@ -82,6 +82,13 @@ def checkpoint_names(saves: list[Saving], made: set[str]) -> dict[str, str]:
     return {path: folder if folder in whole else path for path, folder in folders.items()}
 
 
+def _latest_size(saves: list[Saving], sizes: dict[str, int]) -> int:
+    """An early checkpoint may still lack the optimizer's state."""
+    present = [save for save in saves if save.path in sizes]
+    latest = {save.rank: save.moment for save in present}
+    return sum(map(sizes.__getitem__, {s.path for s in present if s.moment == latest[s.rank]}))
+
+
 def kept_by(result: Attempt, folder: RunFolder) -> list[Record]:
     view, has_stubs = View(folder), bool(result.of(ShapeOnly))
     with contextlib.closing(view.journal):
@@ -110,7 +117,7 @@ def kept_by(result: Attempt, folder: RunFolder) -> list[Record]:
         found.append(
             Checkpoints(
                 names[own[-1].path],
-                sum(sizes.values()) // left,
+                _latest_size(saves, sizes),
                 count,
                 places.get(own[-1].path),
                 os.stat(parent).st_dev,

@@ -322,7 +322,7 @@ def test_checkpoints_are_counted_through_drafts_links_and_a_runs_own_folder(job)
         os.replace("run-2031/draft.pt", "run-2031/last.pt")
         os.link("run-2031/last.pt", f"run-2031/e{epoch}.pt")
         os.mkdir(f"after-{epoch}")
-        torch.save(model[:4].state_dict(), f"after-{epoch}/draft.pt")
+        torch.save(model[: 4 if epoch else 1].state_dict(), f"after-{epoch}/draft.pt")
         os.replace(f"after-{epoch}/draft.pt", f"after-{epoch}/part.pt")
         if epoch < 5:
             torch.save(model.state_dict(), f"early-{epoch}.pt")
