@@ -13,11 +13,15 @@ def lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
     size, records = evidence.world_size, evidence.side_run("real-size")
     finished = {r.rank for r in records if isinstance(r, Finished) and r.reason != "crash"}
     is_unknown = any(not launch.is_size_known for launch in evidence.of(Launched))
-    if evidence.of(PeersMadeUp):
-        ranks = numbered("rank", {record.rank for record in evidence.of(PeersMadeUp)})
+    finished = set() if evidence.side_run_crash("real-size") else finished
+    if carried := {record.rank for record in evidence.of(PeersMadeUp)}:
+        ranks = numbered("rank", carried)
         doubt = "; the real number is unknown, as it depends on the devices" * is_unknown
-        yield "real size", f"{ranks} of {size} ran with made-up peers, as it needs them all{doubt}"
-    elif finished and not evidence.side_run_crash("real-size"):
+        text = f"{ranks} of {size} ran with made-up peers, as it needs them all{doubt}"
+        if others := finished - carried:
+            text += f"; {numbered('rank', others)} ran up to two steps"
+        yield "real size", text
+    elif finished:
         ranks = numbered("rank", finished)
         yield "real size", f"{ranks} of {size} ran up to two steps, with made-up peers"
     elif is_unknown:

@@ -68,10 +68,18 @@ def test_what_needs_the_other_ranks_values_is_not_examined(job):
     assert "the job on 16 ranks: it raised AssertionError" in result.not_examined
 
 
-@pytest.mark.parametrize("command", ["check", "rehearse"])
-def test_a_job_that_insists_on_its_size_is_carried_at_it(job, command):
-    body = """
-        assert ranks == 16 and torch.cuda.device_count() == 8
+@pytest.mark.parametrize(
+    ("command", "insisting", "texts"),
+    [
+        ("check", 0, ["ranks 0, 15 of 16"]),
+        ("rehearse", 0, ["ranks 0, 15 of 16"]),
+        ("rehearse", 1, ["ranks 0-1 of 16", "rank 15 ran up to two steps"]),
+    ],
+)
+def test_a_job_that_insists_on_its_size_is_carried_at_it(job, command, insisting, texts):
+    # Where both ranks fail, the launcher may end either one before it comes to that line.
+    body = f"""
+        assert rank != {insisting} or (ranks == 16 and torch.cuda.device_count() == 8)
         data = Numbers(640)
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
         for batch in DataLoader(data, 4, sampler=DistributedSampler(data)):
@@ -79,7 +87,7 @@ def test_a_job_that_insists_on_its_size_is_carried_at_it(job, command):
     """
     result = rehearse(job, body, command)
     result.assert_passes()
-    assert "ranks 0, 15 of 16" in result.report["run"]["real size"]
+    assert all(text in result.report["run"]["real size"] for text in texts)
     assert ("whether the ranks agree" in result.not_examined) == (command == "rehearse")
 
 
