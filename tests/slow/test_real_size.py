@@ -71,15 +71,16 @@ def test_what_needs_the_other_ranks_values_is_not_examined(job):
 @pytest.mark.parametrize(
     ("command", "insisting", "texts"),
     [
-        ("check", 0, ["ranks 0, 15 of 16"]),
-        ("rehearse", 0, ["ranks 0, 15 of 16"]),
-        ("rehearse", 1, ["ranks 0-1 of 16", "rank 15 ran up to two steps"]),
+        ("check", [0], ["ranks 0, 15 of 16"]),
+        ("rehearse", [0], ["ranks 0, 15 of 16"]),
+        ("rehearse", [1], ["ranks 0-1 of 16", "rank 15 ran up to two steps"]),
+        # The launcher may end rank 0 before it comes to that line. Rank 15 runs either way.
+        ("rehearse", list(range(16)), ["15 ", "of 16 ran with made-up peers"]),
     ],
 )
 def test_a_job_that_insists_on_its_size_is_carried_at_it(job, command, insisting, texts):
-    # Where both ranks fail, the launcher may end either one before it comes to that line.
     body = f"""
-        assert rank != {insisting} or (ranks == 16 and torch.cuda.device_count() == 8)
+        assert rank not in {insisting} or (ranks == 16 and torch.cuda.device_count() == 8)
         data = Numbers(640)
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
         for batch in DataLoader(data, 4, sampler=DistributedSampler(data)):
