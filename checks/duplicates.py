@@ -11,7 +11,7 @@ from ddpdoctor.evidence.units import counted
 from ddpdoctor.evidence.view import Evidence, LoaderView
 from ddpdoctor.finding import Finding, Fix, check
 
-from . import deliveries
+from . import deliveries, inputs
 from .common import from_trials
 from .deliveries import Delivery
 from .randomness import explains_duplicates
@@ -33,7 +33,9 @@ _SPLIT_BY_RANK = Fix(
 @check("duplicate-samples")
 def duplicate_samples(evidence: Evidence) -> Iterator[Finding]:
     """Workers or ranks deliver the same samples: a stream that is not split, no DistributedSampler,
-    or a seed or an order of samples that differs by rank."""
+    or a seed or an order of samples that differs by rank. Without a loader, the model's inputs are
+    compared."""
+    yield from inputs.duplicates(evidence)
     for view in evidence.loaders:
         if view.facts.stream and explains_duplicates(evidence, view):
             continue
@@ -122,7 +124,7 @@ def _hold_same_data(first: Inspected, second: Inspected) -> bool:
     return len({(tuple(a.fields), tuple(a.files)) for a, _ in pairs}) > 1
 
 
-def _reordered(first: Inspected, second: Inspected) -> Ordering | None:
+def reordering(first: Inspected, second: Inspected) -> Ordering | None:
     theirs = {ordering.path: ordering for ordering in second.orderings}
     for ours in first.orderings:
         other = theirs.get(ours.path)
@@ -139,7 +141,7 @@ def _sampler_on_ranks(evidence: Evidence, view: LoaderView) -> Finding | None:
         return None
     (ours, theirs), contents = (drawn[r] for r in ranks), [inspected[r] for r in ranks]
     is_same_data = _hold_same_data(*contents)
-    reordered = None if is_same_data else _reordered(*contents)
+    reordered = None if is_same_data else reordering(*contents)
     is_in_step = ours.keys == theirs.keys
     has_repeats = ours.repeats_by_design or len(set(ours.keys)) < 0.9 * len(ours.keys)
     if not (is_same_data or reordered) or (has_repeats and not is_in_step):

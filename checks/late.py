@@ -1,17 +1,16 @@
-"""Failures that a job meets only after it has trained for a while, or when it resumes."""
+"""Failures that a job meets only after it has trained for a while."""
 
 from __future__ import annotations
 
 import signal
 from collections.abc import Iterator
 
-from ddpdoctor.evidence.collective_matcher import CollectiveMatcher
-from ddpdoctor.evidence.job import Crash, DiedInShutdown, JobEnded
-from ddpdoctor.evidence.rehearsal import Deadlock, FileUse, LoopEnded, Reached, Stepped
+from ddpdoctor.evidence.job import Crash, DiedInShutdown
+from ddpdoctor.evidence.rehearsal import LoopEnded, Reached, Stepped
+from ddpdoctor.evidence.training import SchedulerRunsOut
 from ddpdoctor.evidence.view import Evidence
 from ddpdoctor.finding import Finding, Fix, check
-from ddpdoctor.paths import place_text, shown
-from ddpdoctor.summary.resuming import resumed_from, resuming_crash
+from ddpdoctor.paths import place_text
 
 from .common import cause_of, failure_evidence, message_text, stack_details
 from .known_errors import with_cause
@@ -66,6 +65,7 @@ def late_crash(evidence: Evidence) -> Iterator[Finding]:
             explains=[crash.id],
         )
         yield with_cause(finding, failure)
+    yield from _schedulers_that_run_out(evidence)
     yield from _crashes_in_shutdown(evidence)
 
 
@@ -88,48 +88,23 @@ def _crashes_in_shutdown(evidence: Evidence) -> Iterator[Finding]:
         )
 
 
-def _hang_on_resuming(evidence: Evidence) -> Iterator[Finding]:
-    for end in evidence.side_run("resume"):
-        if isinstance(end, JobEnded) and end.how == "idle" and end.place:
-            yield Finding(
-                "error",
-                "run again on the files that it wrote, the job waits and never gets to a step",
-                end.place,
-                Fix(
-                    "The first run did not wait here. Have it write what this line waits for, or "
-                    "bound the wait. If the wait is only long, raise --sample-timeout."
-                ),
-                [("seen", evidence.why_side_run_stopped("resume"))],
-            )
-
-
-@check("resume-failure")
-def resume_failure(evidence: Evidence) -> Iterator[Finding]:
-    """The script fails or hangs when it is run again on the checkpoint that it wrote."""
-    read, crash = resumed_from(evidence), resuming_crash(evidence)
-    yield from _hang_on_resuming(evidence)
-    if read is None:
-        return
-    writes = [use for use in evidence.of(FileUse) if use.is_write and use.path == read.path]
-    details = [("saved at", place_text(use.place)) for use in writes[-1:] if use.place]
-    title = f"the job cannot resume from {shown(read.path)}"
-    records = evidence.side_run("resume")
-    divergence = CollectiveMatcher(records).divergence
-    if (divergence and not divergence.comes_from_shortening) or any(
-        isinstance(r, Deadlock) for r in records
-    ):
-        details.append(("seen", "after loading it, the ranks make different collectives"))
-        fix = Fix("Every rank must restore the same epoch and step. Load it on all of them.")
-        yield Finding("error", title, read.place, fix, details)
-    elif crash is not None and crash.id not in evidence.explained:
-        failure = crash.failure
-        finding = Finding(
-            "error",
-            title,
-            failure.place or read.place,
-            Fix("Make what is saved and what is loaded agree, before a pre-emption needs it."),
-            [("error", message_text(failure)), *details, *stack_details(failure.frames)],
-            {**failure_evidence(failure), "checkpoint": shown(read.path)},
-            simulated=failure.simulated,
+def _schedulers_that_run_out(evidence: Evidence) -> Iterator[Finding]:
+    met = [frame for crash in evidence.crashes for frame in crash.failure.frames]
+    for end in {str(end.place): end for end in evidence.of(SchedulerRunsOut)}.values():
+        if end.place in met:
+            continue
+        details = [
+            ("error", end.error),
+            ("seen", f"a copy of it was stepped ahead; the job calls it {end.calls:,} times"),
+        ]
+        details += [("built at", place_text(end.built_at))] if end.built_at else []
+        if not end.is_certain:
+            details.append(("but", "the job may leave its loop earlier, or have fewer batches"))
+        yield Finding(
+            "error" if end.is_certain else "warning",
+            f"{end.scheduler} will fail at step {end.call:,} of {end.calls:,}",
+            end.place,
+            Fix(f"Build it for all {end.calls:,} steps, or call it once for each that it counts."),
+            details,
+            {"step": end.call, "steps": end.calls, "message": end.error},
         )
-        yield with_cause(finding, failure)

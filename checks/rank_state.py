@@ -1,4 +1,4 @@
-"""State that should be the same on all ranks, or change from epoch to epoch, and does not."""
+"""State that should be the same on all ranks, or in all workers, and is not."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ from ddpdoctor.evidence.rehearsal import (
     UNKNOWN,
     AveragesWeights,
     Collective,
-    Cycled,
-    Epoch,
     FileUse,
     Joined,
     StaleState,
@@ -19,78 +17,17 @@ from ddpdoctor.evidence.rehearsal import (
     Wrapped,
 )
 from ddpdoctor.evidence.units import counted, numbered
-from ddpdoctor.evidence.view import Evidence, LoaderView
+from ddpdoctor.evidence.view import Evidence
 from ddpdoctor.finding import Finding, Fix, Severity, check
 from ddpdoctor.paths import place_text, shown
 
 from .common import grouped, listed
 
-# With fewer samples than this, two shuffles may agree by chance.
-_FEWEST_SAMPLES = 12
 # A collective with up to this many elements is taken for metrics. A larger one may pass
 # activations or gradients between the parts of a model that is split among the ranks.
 _STATISTICS = 16
 _PASSING_OPTIMIZERS = 3
 _CALL_THE_WRAPPER = "Call the DistributedDataParallel wrapper, not its .module, to train."
-
-
-def _cycled(evidence: Evidence, view: LoaderView) -> Iterator[Finding]:
-    cycles = [cycle for cycle in evidence.about(view, Cycled) if cycle.rank == view.facts.rank]
-    cycles = [cycle for cycle in cycles if cycle.attempt == cycles[-1].attempt]
-    batches = view.facts.epoch_batches or 0
-    if not cycles or not view.facts.shuffled or batches < 2 or not evidence.trains_on(view):
-        return
-    cycle, details = cycles[-1], [("effect", "it keeps every batch of the first pass in memory")]
-    if cycle.turns is not None and cycle.turns <= batches:
-        return
-    severity: Severity = "error" if cycle.turns or cycle.is_endless else "warning"
-    details += [("if", "the job takes more batches than that")] * (severity == "warning")
-    if cycle.number > 1:
-        severity = "note"
-        details.append(("but", "the job starts the cycle anew, and so shuffles, now and then"))
-    yield Finding(
-        severity,
-        f"itertools.cycle repeats the first {batches:,} batches of {view.name} in one order",
-        cycles[0].place or view.facts.place,
-        Fix(
-            "Order and augmentations are those of the first pass for ever. Start each pass afresh.",
-            "def forever(loader):\n    for epoch in itertools.count():\n"
-            + "        loader.sampler.set_epoch(epoch)\n" * ("Distributed" in view.facts.sampler)
-            + "        yield from loader",
-        ),
-        details,
-        {"cycled": True},
-        loader=view.name,
-        cause=f"cycle {view.facts.key}",
-    )
-
-
-@check("missing-set-epoch")
-def missing_set_epoch(evidence: Evidence) -> Iterator[Finding]:
-    """A shuffled loader gives the same order in every epoch: its DistributedSampler is not told the
-    epoch, or itertools.cycle repeats its first pass."""
-    for view in evidence.loaders:
-        yield from _cycled(evidence, view)
-        mine = [epoch for epoch in evidence.about(view, Epoch) if epoch.rank == view.facts.rank]
-        passes = [e for e in {epoch.number: epoch for epoch in mine}.values() if e.epoch_sampler]
-        trained = [e for e in passes if e.trained or not evidence.reached_training]
-        is_shuffled = view.facts.shuffled and (view.facts.length or 0) >= _FEWEST_SAMPLES
-        is_repeated = len(trained) > 1 and len({epoch.order for epoch in trained}) == 1
-        if is_shuffled and is_repeated and evidence.trains_on(view):
-            sampler = trained[0].epoch_sampler
-            yield Finding(
-                "error",
-                f"{view.name} is shuffled the same way in every epoch",
-                trained[0].loop or view.facts.place,
-                Fix(
-                    f"Its {view.facts.sampler} shuffles by the epoch, and must be told it.",
-                    f"{view.variable}.{sampler}.set_epoch(epoch)  # before each epoch's loop",
-                ),
-                [("seen", f"{len(trained)} epochs began with the same samples in the same order")],
-                {"sampler": sampler},
-                loader=view.name,
-                cause=view.facts.key,
-            )
 
 
 @check("stale-worker-state")

@@ -10,7 +10,7 @@ from .evidence.job import NotExamined
 from .evidence.view import Evidence
 from .finding import SEVERITIES, Check, Finding, Report
 from .paths import source_line
-from .summary import coverage, forecast, goals, rehearsal
+from .summary import coverage, forecast, goals, learning, rehearsal
 from .verdict import Policy as Policy
 
 ENTRY_POINT_GROUP = "ddpdoctor.checks"
@@ -59,7 +59,7 @@ def diagnose(evidence: Evidence, checks: list[Check], policy: Policy) -> Report:
         coverage.usage(evidence),
         rehearsal.collectives(evidence),
     )
-    report.device_memory = forecast.as_data(evidence)
+    report.device_memory, report.steps = forecast.as_data(evidence), learning.steps(evidence)
     if ignored:
         report.run.append(("ignored", ", ".join(dict.fromkeys(f.check for f in ignored))))
     return report

@@ -163,6 +163,8 @@ class Report:
     names_local_files: bool = True
     # The forecast for one rank of the real job, as docs/report.md describes it.
     device_memory: dict[str, Any] | None = None
+    # The first rank's steps in a rehearsal, each with its loss and learning rate.
+    steps: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def exit_status(self) -> int:

@@ -120,3 +120,15 @@ class Inspected(Record):
     caches: list[Holding] = field(default_factory=list)
     busiest: Frame | None = None
     busiest_share: float = 0.0
+    # On several ranks: the user's lines that take a hash, or an order from a set.
+    hashing: list[Frame] = field(default_factory=list)
+
+    def differing_fields(self, other: Inspected) -> list[tuple[int, int]]:
+        """The index and the field wherever a sample, from the same files, has other content."""
+        pairs = zip(self.fingerprints, other.fingerprints) if self.length == other.length else ()
+        return [
+            (ours.index, position)
+            for ours, theirs in pairs
+            for position, both in enumerate(zip(ours.fields, theirs.fields))
+            if ours.files == theirs.files and None not in both and both[0] != both[1]
+        ]

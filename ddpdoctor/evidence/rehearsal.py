@@ -13,7 +13,7 @@ WeightRole = Literal["wrapped", "loose", "buffer", "broadcast-buffer"]
 # Why a data-parallel wrapper makes a collective by itself. Empty for one that the job calls.
 Automatic = Literal["", "wrapping", "gradients", "buffers"]
 # "nodes" is only in saved evidence: two ranks, as if each were alone on a node.
-SidePurpose = Literal["resume", "nodes", "real-size", "forecast"]
+SidePurpose = Literal["resume", "nodes", "real-size", "forecast", "same-hashes"]
 # In the place of the digest of made-up values.
 UNKNOWN = -1
 TRANSFERS = ("send", "recv", "isend", "irecv")
@@ -29,6 +29,8 @@ class Stepped(ScriptRecord):
     """An optimizer step; or a backward pass, in a job that has no optimizer."""
 
     count: int
+    # The learning rate of each group of parameters.
+    rates: list[float] = field(default_factory=list)
 
 
 @dataclass
@@ -84,13 +86,16 @@ class Epoch(ScriptRecord):
     loader: str
     number: int
     order: int
-    # The way from the loader to a sampler that has `set_epoch`, such as "batch_sampler.sampler".
+    # The way from the loader to what has `set_epoch`, such as "batch_sampler.sampler".
     epoch_sampler: str
     trained: bool
     has_collectives: bool
     # The loop that ends when the loader does, if there is one.
     loop: Frame | None
     loop_may_break: bool
+    ran_model: bool = False
+    # On the clock of `time`.
+    began: float = 0.0
 
 
 @dataclass
@@ -254,6 +259,8 @@ class FileUse(ScriptRecord):
     place: Frame | None
     # By a rename, or under a file lock.
     is_atomic: bool = False
+    # By a thread that works while the job trains on.
+    is_in_background: bool = False
 
 
 @dataclass

@@ -22,7 +22,7 @@ from .loaders import capture, matrix, module_state, passes, trial, watch
 from .memory import forecast
 from .scan import session
 from .shortening import artifacts, feed, loops, producers, rewriter, saving, skipped_files
-from .training import checkpoints, made_up_values, too_large
+from .training import checkpoints, made_up_values, midway, resume_options, too_large
 
 
 class Row(NamedTuple):
@@ -64,7 +64,7 @@ FEATURES = (
     Row(
         "training",
         lambda plan: plan.trains,
-        [checkpoints.install, saving.install, forecast.install],
+        [part.install for part in (checkpoints, saving, midway, resume_options, forecast)],
     ),
     Row(
         "shortening",

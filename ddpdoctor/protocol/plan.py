@@ -10,6 +10,7 @@ from typing import Literal
 from ..evidence.base import Value
 from ..evidence.loaders import Outcome
 from ..evidence.rehearsal import SidePurpose
+from ..evidence.resuming import ResumeOption
 
 Command = Literal["check", "scan-dataset", "rehearse"]
 FOLDER_VARIABLE = "DDPDOCTOR_RUN"
@@ -77,6 +78,9 @@ class Plan(Value):
     gpu_memory: int | None = None
     # Set in a short further run, which examines no loaders.
     side_run: SidePurpose | Literal[""] = ""
+    # In a run that resumes: how the job is told to, and whether it has training left to do.
+    resume_option: ResumeOption | None = None
+    resumes_midway: bool = False
     # For `fix`: the files to run in place of the real ones, with a character for each byte.
     patched: dict[str, str] = field(default_factory=dict)
     is_seeded: bool = False
@@ -119,6 +123,11 @@ class Plan(Value):
     def stops_early(self) -> bool:
         """After two steps."""
         return self.side_run not in ("", "forecast")
+
+    @property
+    def trainers_epochs(self) -> int:
+        """A run that resumes from the end has the usual number behind it."""
+        return self.epochs + bool(self.side_run and not self.resumes_midway)
 
     @property
     def trains(self) -> bool:
@@ -166,6 +175,14 @@ class RunFolder:
 
     def stop_flag(self, trial: str) -> str:
         return self.note(f"stop-{trial}")
+
+    @property
+    def midway(self) -> RunFolder:
+        """The layer and the journal, as they were a step after the job had saved."""
+        return RunFolder(os.path.join(self.root, "midway"))
+
+    def kept_flag(self, stage: int, steps: int) -> str:
+        return self.note(f"kept-{stage}-{steps}")
 
     def finish_flag(self, stage: int) -> str:
         return self.note(f"finish-{stage}")

@@ -39,6 +39,7 @@ def render(report: Report) -> bytes:
         "usage": report.usage,
         "collectives": report.collectives,
         "device_memory": report.device_memory,
+        "steps": report.steps,
     }
     # An undecodable byte of a file name becomes \udcXX, which is JSON's own escape for it.
     text = json.dumps(document, ensure_ascii=False, indent=2)

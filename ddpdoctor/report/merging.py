@@ -51,6 +51,7 @@ def merge(reports: list[Report]) -> Report:
             key=lambda forecast: forecast["peak_bytes"],
             default=None,
         ),
+        steps=next(filter(None, (report.steps for report in reports)), []),
     )
 
 

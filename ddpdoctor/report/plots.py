@@ -75,6 +75,12 @@ def usage(points: list[dict[str, Any]]) -> Iterator[Plot]:
     yield from _over_time("Samples scanned a second", rates, lambda rate: f"{rate:,.0f}")
 
 
+def training(steps: list[dict[str, Any]]) -> Iterator[Plot]:
+    for title, key in (("Loss", "loss"), ("Learning rate", "learning_rate")):
+        points = [(step["step"], step[key]) for step in steps if step[key] is not None]
+        yield from _over_time(title, points, lambda value: f"{value:.3g}", "steps")
+
+
 def device_memory(forecast: dict[str, Any] | None) -> Iterator[Plot]:
     course = forecast["course"] if forecast else []
     most = max((sum(moment.values()) for moment in course), default=0)
@@ -102,22 +108,29 @@ def device_memory(forecast: dict[str, Any] | None) -> Iterator[Plot]:
 
 
 def _over_time(
-    title: str, points: list[tuple[float, float]], unit: Callable[[float], str]
+    title: str, points: list[tuple[float, float]], unit: Callable[[float], str], ticks: str = "s"
 ) -> Iterator[Plot]:
-    if len(points) < 2 or not any(value for _, value in points):
+    values = [value for _, value in points]
+    if len(points) < 2 or not any(values):
         return
-    last, most, base = points[-1][0] or 1, max(value for _, value in points), _HEIGHT - _BOTTOM
-    across, up = (_WIDTH - _LEFT - 8) / last, (base - _TOP) / most
+    last, least, most, base = (
+        points[-1][0] or 1,
+        min(0, *values),
+        max(0, *values),
+        _HEIGHT - _BOTTOM,
+    )
+    across, up = (_WIDTH - _LEFT - 8) / last, (base - _TOP) / (most - least)
     yield Plot(
         title,
         _HEIGHT,
         labels=[
             Label(_LEFT - 6, _TOP + 4, unit(most)),
-            Label(_LEFT - 6, base, "0"),
-            Label(_WIDTH - 8, _HEIGHT - 6, f"{last:,.0f} s"),
+            Label(_LEFT - 6, base, unit(least) if least else "0"),
+            Label(_WIDTH - 8, _HEIGHT - 6, f"{last:,.0f} {ticks}"),
         ],
         axes=f"M{_LEFT} {_TOP}V{base}H{_WIDTH - 8}",
         line=" ".join(
-            f"{_LEFT + time * across:.1f},{base - value * up:.1f}" for time, value in points
+            f"{_LEFT + time * across:.1f},{base - (value - least) * up:.1f}"
+            for time, value in points
         ),
     )

@@ -121,6 +121,12 @@ class _Guard(_LaterGuard):
     refused: list[_Refusal]
 
 
+class _Step(Struct):
+    step: int
+    loss: float | None
+    learning_rate: float | None
+
+
 class _DeviceMemory(Struct):
     peak_bytes: int
     parts: dict[str, int]
@@ -142,9 +148,11 @@ class _Report(Struct):
     usage: list[dict[str, Any]] = msgspec.field(default_factory=list)
     collectives: list[dict[str, Any]] = msgspec.field(default_factory=list)
     device_memory: dict[str, Any] | None = None
+    steps: list[dict[str, Any]] = msgspec.field(default_factory=list)
 
     def __post_init__(self) -> None:
         msgspec.convert(self.device_memory, _DeviceMemory | None)
+        msgspec.convert(self.steps, list[_Step])
 
 
 def decode(document: Any, name: str) -> Report:
@@ -171,4 +179,5 @@ def decode(document: Any, name: str) -> Report:
         saved.usage,
         saved.collectives,
         device_memory=saved.device_memory,
+        steps=saved.steps,
     )

@@ -19,6 +19,7 @@ from ..protocol.view import View
 from . import workspace
 from .guard import changes
 from .job import Job
+from .kept_files import KeptFiles
 from .supervisor import Supervisor
 from .target import Target
 
@@ -43,6 +44,8 @@ class Attempt:
     records: list[Record]
     end: JobEnded
     seconds: float
+    # As a pre-emption would have left them. They are gone once `afterwards` has returned.
+    midway: KeptFiles | None = None
 
     def of(self, kind: type[R]) -> list[R]:
         return [record for record in self.records if isinstance(record, kind)]
@@ -71,7 +74,7 @@ def run(
     plan: Plan,
     ranks: int | None,
     observer: Observer,
-    inheriting: RunFolder | None = None,
+    inheriting: KeptFiles | None = None,
     afterwards: Callable[[Attempt, RunFolder], None] | None = None,
 ) -> Attempt:
     """`afterwards` is called when the job's processes are gone and its files are still there."""
@@ -81,13 +84,14 @@ def run(
     plan.adds_launcher = bool(ranks) and target.can_add_launcher
     with workspace.create(plan, target) as (folder, environment):
         if inheriting is not None:
-            workspace.inherit(folder, inheriting)
+            inheriting.copy_to(folder)
         command = target.command(plan.adds_launcher)
         job = Job(command, target.start_in, environment, folder.root, observer.on_output)
         try:
             supervisor = Supervisor(job, plan, folder, observer.on_record)
             end = supervisor.run(lambda: observer.interrupted)
             result = Attempt([*supervisor.records, end], end, time.monotonic() - started)
+            result.midway = supervisor.midway
             job.end_processes()
             _add_guards_account(result, folder)
             if afterwards is not None:

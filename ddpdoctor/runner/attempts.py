@@ -14,6 +14,7 @@ from ..evidence.scan import ScanEnded
 from ..protocol.plan import Plan, RunFolder
 from . import attempt, attribution, real_size
 from .attempt import Attempt, Observer
+from .kept_files import KeptFiles
 from .target import Target
 
 _MAX_ATTEMPTS = 12
@@ -31,12 +32,12 @@ class Attempts:
         """While the files that an attempt wrote are still there."""
 
     def _side_attempt(
-        self, plan: Plan, target: Target, inheriting: RunFolder | None = None
+        self, plan: Plan, target: Target, inheriting: KeptFiles | None = None
     ) -> Attempt:
         result = attempt.run(target, plan, self._ranks, self._observer, inheriting)
         self._take_in(result, plan)
         if self._must_restart(result, plan):
-            return self._side_attempt(plan, target)
+            return self._side_attempt(plan, target, inheriting)
         return result
 
     def _attempt(self, why: str = "", **changes: object) -> Attempt:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from itertools import combinations
 
 from ..errors import WrongUse
 from ..evidence.base import Attribution, Record
 from ..evidence.job import Crash, Finished, JobEnded, Machine, NotExamined, StageReleased
 from ..evidence.loaders import Loader, LoaderBuilt, LoaderTaken, TrialEnded
+from ..evidence.measures import Inspected
+from ..evidence.rehearsal import SideRun
 from ..evidence.scan import BadSample
 from ..evidence.view import Evidence
 from ..paths import place_text
@@ -31,6 +34,7 @@ class Examination(Fitting):
         last = self._with_other_values(self._without_stand_in(self._confirm(self._complete(last))))
         self._reject_wrong_use(last)
         self._follow_up(last, machine)
+        self._with_same_hashes(last)
         if self._observer.interrupted:  # it may have been in a further run
             last.end.how = "interrupted"
         last.end.written = sorted(self._written)
@@ -64,6 +68,21 @@ class Examination(Fitting):
             plan = replace(self._plan, side_run="real-size", makes_up_peers=True, at_real_size=True)
             plan.deadline = self._deadline(last.seconds + _CONFIRMING_SECONDS)
             real_size.correct_shares(loaders, self._side_attempt(plan, self._target))
+
+    def _with_same_hashes(self, last: Attempt) -> None:
+        """Ranks may hold other samples on purpose. They do not if one hash seed ends that."""
+        seen = [r for r in [*self._kept, *last.records] if isinstance(r, Inspected) and r.hashing]
+        if self._can_retry(last) and any(
+            ours.loader == theirs.loader and ours.differing_fields(theirs)
+            for ours, theirs in combinations(seen, 2)
+        ):
+            self._observer.on_retry("the ranks' samples differ; giving all one hash seed")
+            plan = replace(self._plan, command="check", side_run="same-hashes", settled={})
+            plan.workers, plan.start_methods = [0], ["fork"]
+            plan.deadline = self._deadline(last.seconds + _CONFIRMING_SECONDS)
+            variables = (*self._target.variables, ("PYTHONHASHSEED", "0"))
+            result = self._side_attempt(plan, replace(self._target, variables=variables))
+            last.records.append(SideRun("same-hashes", [*result.of(Inspected)]))
 
     def _loaders(self, last: Attempt) -> list[Loader]:
         return [record for record in [*self._kept, *last.records] if isinstance(record, Loader)]

@@ -1,4 +1,4 @@
-"""A rehearsal's further runs: with more turns, on its own checkpoint, and at its real size."""
+"""A rehearsal's further runs: with more turns, and at its real size."""
 
 from __future__ import annotations
 
@@ -7,13 +7,11 @@ import time
 from dataclasses import replace
 
 from ..evidence.base import Attribution, Failure, Record
-from ..evidence.collective_matcher import CollectiveMatcher
 from ..evidence.devices import Accelerator
 from ..evidence.full_size import (
     DeviceLimit,
     MemoryKept,
     MemoryPeak,
-    TooLarge,
     needs_the_same,
 )
 from ..evidence.job import (
@@ -25,13 +23,13 @@ from ..evidence.job import (
     Rendezvous,
     StageReleased,
 )
-from ..evidence.rehearsal import FileUse, SideRun, Stepped, WantsLauncher
-from ..protocol.plan import Plan, RunFolder
+from ..evidence.rehearsal import SideRun, Stepped, WantsLauncher
+from ..protocol.plan import Plan
 from ..protocol.seat import DEFAULT_RANKS
-from . import attribution, checkpoints, made_up_values, real_size
+from . import attribution, made_up_values, real_size
 from .attempt import Attempt, Observer
-from .examination import Examination
 from .machine import gpu_memory
+from .resuming import Resuming
 from .target import Target
 
 # If a crash may come from shortening, the job is run again with these steps and epochs.
@@ -49,10 +47,9 @@ def _refusal_of_ranks(launched: Attempt) -> Failure | None:
     return crash.failure if is_own_test else None
 
 
-class Rehearsal(Examination):
+class Rehearsal(Resuming):
     def __init__(self, target: Target, plan: Plan, observer: Observer, resume: list[str]) -> None:
-        super().__init__(target, plan, observer)
-        self._resume_arguments = resume
+        super().__init__(target, plan, observer, resume)
         # The first run at the real size, and what it was run with.
         self._early: tuple[Attempt, tuple[object, ...]] | None = None
         self._limit = DeviceLimit(plan.gpu_memory, "--gpu-memory") if plan.gpu_memory else None
@@ -205,25 +202,3 @@ class Rehearsal(Examination):
                 other.failure.attribution = found if is_last_try else None
             last = again
         return last
-
-    def _afterwards(self, first: Plan, result: Attempt, folder: RunFolder) -> None:
-        if result.is_to_restart_shape_only:
-            return
-        result.records += checkpoints.kept_by(result, folder)
-        is_whole = result.end.how in ("exited", "done") and not result.crash
-        saved = any(use.is_write and use.is_checkpoint for use in result.of(FileUse))
-        has_agreed = CollectiveMatcher(result.records).divergence is None
-        if not (is_whole and saved and has_agreed) or result.of(PeersMadeUp):
-            return
-        self._observer.on_retry("running it again on the checkpoint that it wrote")
-        plan, target = replace(self._plan, side_run="resume"), self._target
-        plan.devices, plan.needs_stand_in = first.devices, first.needs_stand_in
-        plan.shows_kernels = first.shows_kernels
-        plan.shape_only = bool(first.shape_only or result.of(TooLarge))
-        plan.idle_timeout = min(plan.idle_timeout, result.seconds + plan.busy_timeout)
-        target = replace(target, arguments=[*target.arguments, *self._resume_arguments])
-        resumed = self._side_attempt(plan, target, folder)
-        made_up_values.attribute(resumed, resumed)
-        if self._resume_arguments:
-            self._reject_wrong_use(resumed)
-        result.records.append(SideRun("resume", resumed.records))

@@ -32,6 +32,7 @@ from ..evidence.job import (
 )
 from ..evidence.loaders import Loader, TrialEnded, TrialStarted, WorkerStarted
 from ..evidence.rehearsal import WantsLauncher
+from ..evidence.resuming import SavedMidway
 from ..evidence.scan import ScanEnded, ScanProgress, ScanSnapshot
 from ..paths import place_text
 from ..protocol.log import Reader, Writer
@@ -41,6 +42,7 @@ from . import machine, scan_state
 from .activity import Activity, UsageMeter
 from .clock import JobClock
 from .job import Job
+from .kept_files import KeptFiles
 from .ranks import RankWatch
 from .stages import MOST_STAGES, Stages, is_alive
 from .watchdog import Watchdog
@@ -80,6 +82,7 @@ class Supervisor:
         self._heard_at = self._nudged_at = self._told_at = self._clock.now()
         self._memory_at = time.monotonic()
         self._left_at: Frame | None = None
+        self.midway: KeptFiles | None = None
 
     def _begin_stage(self) -> None:
         self._participants: set[int] = set()
@@ -179,6 +182,17 @@ class Supervisor:
                 self._save(record)
             case ScanEnded():
                 self._scanning.discard(pid)
+            case SavedMidway():
+                self._keep_files(record)
+
+    def _keep_files(self, saved: SavedMidway) -> None:
+        """Of a shell script's programs, the first that saves is the one that gets resumed."""
+        flag = Path(self._folder.kept_flag(saved.script_stage, saved.steps))
+        first = next((r for r in self.records if isinstance(r, SavedMidway)), saved)
+        if first.script_stage == saved.script_stage and not flag.exists():
+            self.midway = KeptFiles.left_in(self._folder, self.records).as_of(saved.time)
+        with contextlib.suppress(OSError):  # the job may have filled the disk
+            flag.touch()
 
     def _save(self, snapshot: ScanSnapshot) -> None:
         try:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..errors import WrongUse
 from ..evidence.base import encode
-from ..protocol.journal import Journal, entry
+from ..protocol.journal import entry
 from ..protocol.plan import DEVICE_LISTS, Plan, RunFolder
 from . import batch, caches, keeper
 from .guard.denials import RESERVE_BYTES
@@ -41,14 +41,6 @@ def create(plan: Plan, target: Target) -> Iterator[tuple[RunFolder, dict[str, st
         yield folder, _fill(folder, plan, target)
     finally:
         keeper.remove(folder.root)
-
-
-def inherit(folder: RunFolder, earlier: RunFolder) -> None:
-    """Start from the files that an earlier attempt wrote."""
-    os.replace(earlier.layer, folder.layer)
-    with contextlib.closing(Journal(earlier.journal)) as journal:
-        kept = [entry(*fields) for fields in journal.read_new() if fields[0] != "deny"]
-    Path(folder.journal).write_bytes(b"".join(kept))
 
 
 def _fill(folder: RunFolder, plan: Plan, target: Target) -> dict[str, str]:

@@ -16,7 +16,7 @@ from ..evidence.scan import BadSample, IdleDataset, ScanEnded
 from ..evidence.units import counted
 from ..evidence.view import Evidence, LoaderView
 from ..paths import place_text
-from . import forecast, real_size, rehearsal, resuming, shape_only, waiting
+from . import branches, forecast, real_size, rehearsal, resuming, shape_only, waiting
 from .coverage import cell_name, patch_trouble, scan_extent
 
 Goal = Callable[[Evidence], Iterable[NotExamined]]
@@ -213,7 +213,7 @@ GOALS: dict[str, tuple[Goal, ...]] = {
     "scan-dataset": (*_OF_ANY_JOB, _every_sample, _every_loader),
     "rehearse": (
         *_OF_ANY_JOB,
-        rehearsal.late_branches,
+        branches.late_branches,
         resuming.gaps,
         real_size.gaps,
         real_size.uncompared,

@@ -9,19 +9,17 @@ from ..evidence.collective_matcher import CollectiveMatcher
 from ..evidence.job import NotExamined
 from ..evidence.loaders import STREAM_BATCHES, STREAM_SAMPLES, BatchLoaded, TrialEnded
 from ..evidence.rehearsal import (
-    Branches,
     Collective,
     Epoch,
     Joined,
     LoopEnded,
-    Periodic,
     Reached,
     Stepped,
 )
 from ..evidence.units import counted
 from ..evidence.view import Evidence, LoaderView
-from ..paths import place_text, shown
-from . import resuming
+from ..paths import place_text
+from . import learning, resuming
 
 _COLLECTIVES_SHOWN = 8
 
@@ -52,27 +50,11 @@ def lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
     if steps:
         in_epochs = f" in {counted(epochs, 'epoch')}" if epochs else ""
         yield "trained", counted(steps, "step") + in_epochs
+    yield from learning.lines(evidence)
     reached = {record.site: record for record in evidence.of(Reached)}.values()
     if reached:
         yield "reached", "\n".join(f"{place_text(r.place)} ({r.counter} = {r.at})" for r in reached)
-    read = resuming.resumed_from(evidence)
-    if read is not None and resuming.has_resumed(evidence):
-        yield "resumed", f"from {shown(read.path)}"
-
-
-def late_branches(evidence: Evidence) -> Iterator[NotExamined]:
-    reached = {record.site for record in evidence.of(Reached)}
-    missed = {place_text(test.place) for test in evidence.of(Periodic) if test.site not in reached}
-    tests = [
-        (place_text(p), t)
-        for b in evidence.of(Branches)
-        for p, t in zip(b.places, b.taken, strict=True)
-    ]
-    missed |= {place for place, _ in tests} - {place for place, taken in tests if taken}
-    missed -= {place_text(record.place) for record in evidence.of(Reached)}
-    if missed and not evidence.crashes:
-        what = f"the {'branches' if len(missed) > 1 else 'branch'} at {', '.join(sorted(missed))}"
-        yield NotExamined(what, "the shortened loops never met the condition")
+    yield from resuming.lines(evidence)
 
 
 def equal_shares(evidence: Evidence) -> Iterator[NotExamined]:

@@ -6,20 +6,53 @@ from collections.abc import Iterator
 
 from ..evidence.job import Crash, NotExamined, PeersMadeUp
 from ..evidence.rehearsal import FileUse, LoopEnded
+from ..evidence.resuming import ResumedWith, first_read
 from ..evidence.view import Evidence
+from ..paths import shown
+from .branches import late_branches
+from .resume_comparison import Compared, compare
 
 # What a script that resumes with nothing left to do raises, when it prints its last loss.
 _NOTHING_RAN = ("NameError", "UnboundLocalError", "ZeroDivisionError")
+_RANKS = {"same": 0, "unknown": 1, "other": 2, "lost": 3}
+_WHOSE = {"option": " (the script's option)", "call": " (which the script does not pass itself)"}
 
 
 def resumed_from(evidence: Evidence) -> FileUse | None:
     """The first read of a checkpoint that the rehearsal wrote."""
-    uses = [record for record in evidence.side_run("resume") if isinstance(record, FileUse)]
-    for position, use in enumerate(uses):
-        is_new = any(earlier.is_write and earlier.path == use.path for earlier in uses[:position])
-        if not use.is_write and not is_new and use.path in evidence.end.diverted:
-            return use
-    return None
+    saved = (use.path for use in evidence.of(FileUse) if use.is_write and use.is_checkpoint)
+    return first_read(evidence.side_run("resume"), {*evidence.end.diverted, *saved})
+
+
+def resumed_with(evidence: Evidence) -> ResumedWith:
+    said = (record for record in evidence.side_run("resume") if isinstance(record, ResumedWith))
+    return next(said, ResumedWith("", "plain", None))
+
+
+def may_be_wrong_file(evidence: Evidence) -> bool:
+    """ddpdoctor chose it, and a branch that never ran may save the one to resume from."""
+    return resumed_with(evidence).how in ("option", "call") and any(late_branches(evidence))
+
+
+def compared(evidence: Evidence) -> list[Compared]:
+    """For each topic: what differs; or else one entry that says whether it is the same."""
+    read = resumed_from(evidence)
+    found = (
+        compare(evidence, read, resumed_with(evidence)) if read and has_resumed(evidence) else []
+    )
+    worst = {one.topic: one.outcome for one in sorted(found, key=lambda one: _RANKS[one.outcome])}
+    return [one for one in dict.fromkeys(found) if one.outcome == worst[one.topic]]
+
+
+def lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
+    read, used = resumed_from(evidence), resumed_with(evidence)
+    if read is None or not has_resumed(evidence):
+        return
+    text = f"from {shown(read.path)}" + (used.text and f", with {used.text}")
+    text += _WHOSE.get(used.how, "")
+    if same := [one.topic for one in compared(evidence) if one.outcome == "same"]:
+        text += f"\nas in the unbroken run: {', '.join(same)}"
+    yield "resumed", text
 
 
 def _had_nothing_to_do(evidence: Evidence, crash: Crash) -> bool:
@@ -32,7 +65,7 @@ def resuming_crash(evidence: Evidence) -> Crash | None:
     crash = evidence.side_run_crash("resume")
     if crash is None or crash.failure.attribution or "shortening" in crash.suspects:
         return None
-    return None if _had_nothing_to_do(evidence, crash) else crash
+    return None if _had_nothing_to_do(evidence, crash) or may_be_wrong_file(evidence) else crash
 
 
 def has_resumed(evidence: Evidence) -> bool:
@@ -61,4 +94,20 @@ def gaps(evidence: Evidence) -> Iterator[NotExamined]:
     elif crash is not None and resuming_crash(evidence) is None:
         raised = crash.failure.short_headline
         why = f"it raised {raised}, which may come from the shortened first run"
-        yield NotExamined("resuming", why, blocking=not _had_nothing_to_do(evidence, crash))
+        if is_guess := may_be_wrong_file(evidence):
+            why = f"with {resumed_with(evidence).text} it raised {raised}; a branch that did not "
+            why += "run may save the right file. Name it with --resume-args"
+        is_harmless = is_guess or _had_nothing_to_do(evidence, crash)
+        yield NotExamined("resuming", why, blocking=not is_harmless)
+    elif crash is None:
+        yield from _uncompared(evidence)
+
+
+def _uncompared(evidence: Evidence) -> Iterator[NotExamined]:
+    found = compared(evidence)
+    if not found:
+        why = "the two runs have no step after that checkpoint in common"
+        yield NotExamined("whether the resumed job is the same job", why)
+    elif topics := [one.topic for one in found if one.outcome == "unknown"]:
+        why = "it is not as in the unbroken run, which may come from that run's shortened loops"
+        yield NotExamined(f"the resumed job's {', '.join(topics)}", why)

@@ -22,6 +22,6 @@ def gaps(evidence: Evidence) -> Iterator[NotExamined]:
         return
     hidden = ["branches, shapes and datasets that come from the model's results"]
     if evidence.command == "rehearse":
-        hidden.insert(0, "whether the loss stays finite")
+        hidden.insert(0, "whether the loss stays finite, and resuming restores the weights")
         hidden[1:1] = ["whether the ranks' weights stay equal"] * (evidence.ranks_run > 1)
     yield NotExamined("; ".join(hidden), "the values were made up; --no-shape-only computes them")

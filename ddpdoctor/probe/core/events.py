@@ -9,6 +9,9 @@ from ...evidence.job import Culprit, FinishReason
 from ...evidence.rehearsal import Collective
 from .registry import Event
 
+# With its name, and its path unless it runs as a module.
+script_starting: Event[Callable[[str, str], None]] = Event()
+
 # Files. The path is as the job wrote it for `file_read` and `file_missing`, and else absolute.
 file_read: Event[Callable[[str], None]] = Event()
 file_overwritten: Event[Callable[[str], None]] = Event()

@@ -21,6 +21,8 @@ from .registry import Registry
 RELAYED_ERRORS: Registry[str] = Registry()
 _MAX_MESSAGE = 4000
 _MAX_FRAMES = 60
+# The frame's, a variable's and an argument's.
+_OWN_REFERENCES = 3
 _START_FOLDER = os.getcwd()
 _is_users: dict[str, bool] = {}
 
@@ -64,6 +66,16 @@ def running_user_frames(innermost: FrameType | None = None) -> list[FrameType]:
     """The live frames of the user's own code, innermost first."""
     running = (frame for frame, _ in traceback.walk_stack(innermost or sys._getframe()))
     return [frame for frame in running if is_user_file(frame.f_code.co_filename)]
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13 a function's frame keeps a copy, which would keep its tensors alive."""
+    kept = frame.f_locals
+    found = dict(kept)
+    is_copy = type(kept) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and sys.getrefcount(kept) <= _OWN_REFERENCES:  # or the job has it from `locals()`
+        kept.clear()
+    return found
 
 
 def is_user_code_in_another_thread() -> bool:

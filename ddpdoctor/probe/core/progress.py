@@ -11,6 +11,10 @@ class Progress:
         self.replayed = False
         # Some loop got fewer turns or batches than it would in the real job.
         self.cut_short = False
+        # One of those loops trained; and a counter has been moved on.
+        self.cut_training = self.has_jumped = False
+        # Loops are to go on until the job has made so many steps.
+        self.steps_wanted = 0
         self.has_stepped = False
         # A kernel has been skipped.
         self.has_made_up_values = False
@@ -25,6 +29,13 @@ class Progress:
 
     def note_cut(self) -> None:
         self.cut_short = True
+
+    def note_skipped_training(self, is_jump: bool = False) -> None:
+        self.cut_training = True
+        self.has_jumped |= is_jump
+
+    def want_steps(self, count: int) -> None:
+        self.steps_wanted = max(self.steps_wanted, count)
 
     def note_step(self) -> None:
         self.has_stepped = True

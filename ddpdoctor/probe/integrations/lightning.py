@@ -13,6 +13,7 @@ from ..core.progress import progress
 from ..loaders import tracked_loader
 from ..loaders.tracked_loader import Rebuilder
 from ..shortening import library_loops, saving
+from ..training import resume_options
 
 _PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 _WITH_TRAINERS = ("lightning.pytorch", "pytorch_lightning")
@@ -42,8 +43,7 @@ def _shorten(real: Call, trainer: Any, /, *args: Any, **settings: Any) -> None:
         for loop in ("val", "test", "predict"):
             name = f"limit_{loop}_batches"
             settings[name] = library_loops.at_most(settings.get(name), _EVALUATION_BATCHES)
-        # A run that resumes has those epochs behind it.
-        epochs = process.plan.epochs + bool(process.plan.side_run)
+        epochs = process.plan.trainers_epochs
         settings["max_epochs"] = library_loops.at_most(settings.get("max_epochs"), epochs)
         settings.update(min_epochs=None, min_steps=None, check_val_every_n_epoch=1)
         settings["val_check_interval"] = None
@@ -51,10 +51,17 @@ def _shorten(real: Call, trainer: Any, /, *args: Any, **settings: Any) -> None:
     real(trainer, *args, **settings)
 
 
+def _fit(real: Call, /, *args: Any, **kwargs: Any) -> Any:
+    return resume_options.call_trainer("trainer.fit", "ckpt_path", real, args, kwargs)
+
+
 INTEGRATION = Integration(
     "lightning",
     "2.6",
     patches={
+        "training": [
+            wrap(f"{package}.trainer.trainer", "Trainer.fit", _fit) for package in _WITH_TRAINERS
+        ],
         "shortening": [
             patch
             for package in _WITH_TRAINERS
@@ -71,7 +78,7 @@ INTEGRATION = Integration(
                     _save,
                 ),
             )
-        ]
+        ],
     },
     tells={
         tracked_loader.REBUILDERS: [Rebuilder(package) for package in _PACKAGES],

@@ -19,7 +19,9 @@ from ..devices.context import context
 from ..introspect.values import length_of
 from ..memory.forecast import forecast
 from ..shortening import library_loops, saving
+from ..training import resume_options
 from .torch.dispatch.doing import loading_weights
+from .torch.learning import models
 
 # A shape-only model never ends a sequence by itself.
 _GENERATED_TOKENS = 8
@@ -31,7 +33,7 @@ def _shorten(real: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     settings = trainer.args
     _as_given.setdefault(trainer, (settings.max_steps, settings.save_steps))
     period = max(1, process.plan.steps // settings.gradient_accumulation_steps)
-    epochs = process.plan.epochs + bool(process.plan.side_run)
+    epochs = process.plan.trainers_epochs
     settings.max_steps = library_loops.at_most(settings.max_steps, period * epochs)
     for name in ("logging_steps", "eval_steps", "save_steps"):
         if getattr(settings, name, None):
@@ -39,6 +41,18 @@ def _shorten(real: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     settings.eval_delay = 0
     progress.note_cut()
     return real(trainer, *args, **kwargs)
+
+
+def _train(real: Call, /, *args: Any, **kwargs: Any) -> Any:
+    keyword = "resume_from_checkpoint"
+    return resume_options.call_trainer("trainer.train", keyword, real, args, kwargs)
+
+
+def _note_built(real: Call, model: Any, /) -> None:
+    """`from_pretrained` names the model before it builds it, and loads by no call of torch's."""
+    real(model)
+    if model.name_or_path:
+        models.note_given_weights(model)
 
 
 def _real_saves(trainer: Any) -> int | None:
@@ -116,6 +130,10 @@ INTEGRATION = Integration(
                 "GenerationMixin._get_stopping_criteria",
                 _stop_generating,
             ),
+        ],
+        "training": [
+            wrap("transformers.trainer", "Trainer.train", _train),
+            wrap("transformers.modeling_utils", "PreTrainedModel.post_init", _note_built),
         ],
         "shortening": [
             wrap(

@@ -42,11 +42,35 @@ def _tree(path: str) -> ast.Module:
         return ast.Module([], [])
 
 
+def comparisons_in(path: str) -> list[ast.Compare]:
+    return [node for node in ast.walk(_tree(path)) if isinstance(node, ast.Compare)]
+
+
 def user_modules() -> Iterator[tuple[str, Any]]:
     for name, module in list(sys.modules.items()):
         path = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(path, str) and path.endswith(".py") and frames.is_user_file(path):
             yield name, module
+
+
+def _called(node: ast.AST) -> str:
+    return node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else ""
+
+
+def uses_of_hashes(cls: type) -> list[Frame]:
+    """The user's lines that call `hash` or make a set whose order may matter; the nearest first."""
+    own = [(path, node) for path, node in _class_nodes(cls)]
+    paths = [path for path, _ in own] + [module.__file__ for _, module in user_modules()]
+    found = [
+        (path, node.lineno)
+        for path, scope in own + [(path, _tree(path)) for path in paths]
+        for parent in ast.walk(scope)
+        if _called(parent) not in ("sorted", "len") and not isinstance(parent, ast.Compare)
+        for node in ast.iter_child_nodes(parent)
+        if isinstance(node, (ast.Call, ast.SetComp, ast.Set))
+        if not isinstance(node, ast.Call) or _called(node) in ("hash", "set", "frozenset")
+    ]
+    return [frames.frame_at(path, line, "") for path, line in dict.fromkeys(found)]
 
 
 def _class_nodes(cls: type) -> Iterator[tuple[str, ast.ClassDef]]:
@@ -209,6 +233,16 @@ def tests_deciding(path: str, line: int) -> list[ast.expr]:
     lines = (line, *conditions_of(path, line)[-1:])
     nodes = (node for node in ast.walk(_tree(path)) if isinstance(node, (ast.If, ast.Assert)))
     return [node.test for node in nodes if node.lineno in lines]
+
+
+def is_bounded_or_tried(path: str, line: int) -> bool:
+    """Whether the line is in a `try`, or runs only while a comparison by size holds."""
+    scope, deciding = statement_at(path, line)[0], conditions_of(path, line)
+    tests = [n.test for n in ast.walk(scope) if isinstance(n, ast.If) and n.lineno in deciding]
+    orders = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+    attempt = _innermost(scope, (ast.Try,), line)
+    is_tried = attempt is not None and attempt.handlers and attempt.body[0].lineno == line
+    return bool(is_tried) or any(isinstance(n, orders) for test in tests for n in ast.walk(test))
 
 
 @functools.cache

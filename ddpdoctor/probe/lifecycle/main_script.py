@@ -14,7 +14,7 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from ...evidence.job import ScriptStarted
-from ..core import patching, rewriting
+from ..core import events, patching, rewriting
 from ..core.patching import Call, wrap
 from ..core.process import process
 from ..launch import launcher, lines
@@ -49,6 +49,7 @@ class _MainScript:
         if lines.is_launcher(name, sys.argv[1:]):
             sys.exit(launcher.launch(name, sys.argv[1:]))
         process.emit(ScriptStarted(name))
+        events.script_starting.emit(name, self._path)
         is_main = launcher.started_this_process() or process.claim("first-script")
         stopping.run(self._run_file if self._path else lambda: real(module, alter_argv), is_main)
 

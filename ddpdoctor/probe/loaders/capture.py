@@ -227,7 +227,7 @@ def _begin(tracked: TrackedLoader) -> None:
         if process.plan.side_run == "resume":
             return
         facts.real_batches = real_ranks.batches(tracked.loader)
-        if process.plan.side_run:
+        if process.plan.side_run not in ("", "same-hashes"):
             own = None if facts.stream else facts.epoch_batches
             process.emit(RealShares(facts.key, facts.batch_size, facts.real_batches, own))
             return

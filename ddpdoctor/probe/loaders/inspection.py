@@ -21,7 +21,7 @@ from ..lifecycle.children import WORKER_FUNCTIONS
 from . import generators, inventory
 from .tracked_loader import leaf_datasets
 
-_SAMPLES = 6
+_SAMPLES, _HASHING_LINES = 6, 5
 _SECONDS = 1.5
 _SAME_SEED, _OTHER_SEEDS = 1, (2, 3)
 _WHOLE_ARRAY_BYTES = 32 << 20
@@ -41,6 +41,7 @@ def run(trial: str, loader: str, dataset: Any, collate: Callable[[Any], Any]) ->
         inspection = _Inspection(dataset, leaf, collate, result)
         if process.world_size > 1:
             inspection.note_orders()
+            result.hashing = source.uses_of_hashes(type(leaf))[:_HASHING_LINES]
         inspection.load_each(indexes)
     if lines:
         (place, hits), total = Counter(lines).most_common(1)[0], len(lines)

@@ -100,7 +100,7 @@ def _mark_of(array: Any) -> tuple[int, int]:
 def _in_hand(sizes: set[int]) -> Iterator[set[tuple[int, int]]]:
     """For each of the job's variables that may be a batch or a field: the marks of its arrays."""
     for frame in frames.running_user_frames():
-        for value in list(frame.f_locals.values()):
+        for value in frames.variables(frame).values():
             fields = list(value.values()) if type(value) is dict else value
             is_batch = type(fields) in (list, tuple) and len(fields) <= _FIELDS
             arrays = filter(values.is_array, fields if is_batch else [value])

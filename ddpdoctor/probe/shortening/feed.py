@@ -8,23 +8,25 @@ import math
 import re
 import sys
 import threading
-from collections import Counter
+import time
+from collections import Counter, deque
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from ...evidence.rehearsal import Epoch
-from ..core import frames
+from ..core import attribution, frames
 from ..core.process import process
 from ..core.progress import progress
 from ..introspect import source, values
 from ..introspect.values import length_of
 from ..loaders import adapters, capture, real_ranks
 from ..loaders.passes import Pass
-from ..loaders.tracked_loader import TrackedLoader, samplers
+from ..loaders.tracked_loader import TrackedLoader
 from ..memory.keeping import Keeping
-from ..training import growth, staleness
+from ..training import growth, orders, staleness
 from ..training.counters import counters
+from ..training.fed import fed
 from . import artifacts, jumps, library_loops, loops, producers
 
 _COMPARED_BATCHES = 2
@@ -42,11 +44,14 @@ class Feed:
         loader = adapters.view_of(loader)
         self._tracked, self._loader = tracked, loader
         _passes[tracked.key] += 1
-        sampler = "" if tracked.split_later else _way_to_set_epoch(loader)
+        sampler = "" if tracked.split_later else orders.taker_of_epochs(loader)[0]
         self._epoch = Epoch(
             tracked.key, _passes[tracked.key], 0, sampler, False, False, None, False
         )
-        self.indexes: list[Any] = []
+        self._epoch.began = time.monotonic()
+        # Of the batches that the loader has drawn and not yet delivered.
+        self.indexes: deque[Any] = deque()
+        self._first_batches: list[int] = []
         self._pass, self._calls = Pass(tracked.key, self), 0
         self._outer_loops = len(loops.active)
         # An endless generator starts the next epoch at once, so ending a pass early is harmless.
@@ -89,15 +94,28 @@ class Feed:
             artifacts.note_cut(is_evaluation=True)
             raise StopIteration
         if is_turned:
+            progress.note_skipped_training()
             raise StopIteration
         batch = self._fetch(lambda: next(self._iterator))
         self._pass.has_ended = False
         self._pass.note_batch(batch, self._turns_to_come)
+        self._note_samples(batch)
         progress.note_batch(self._tracked.key)
         (counters if counters.is_job() else producers).note_batch()
         if self._loader.num_workers:
             growth.note_delivered(adapters.of(self._loader).descriptor_holders(batch))
         return batch
+
+    @attribution.our_own_work()
+    def _note_samples(self, batch: Any) -> None:
+        is_stream = self._tracked.facts is not None and self._tracked.facts.stream
+        indexes = self.indexes.popleft() if self.indexes else None
+        if indexes is None and not is_stream:  # not every framework shows its indexes
+            self._epoch.epoch_sampler = ""
+        indexes, length = None if is_stream else indexes, length_of(self._loader)
+        digest = fed.note_batch(self._tracked.key, self._calls, length, indexes, batch)
+        if len(self._first_batches) < _COMPARED_BATCHES:
+            self._first_batches.append(digest)
 
     @functools.cached_property
     def _real_share(self) -> float:
@@ -137,18 +155,9 @@ class Feed:
             return
         done = counters.since(self._start)
         epoch.trained, epoch.has_collectives = done.backwards > 0, done.collectives > 0
-        epoch.order = values.digest(self.indexes[: self._calls - 1])
-        if not self.indexes:  # not every framework shows its indexes
-            epoch.epoch_sampler = ""
+        epoch.order, epoch.ran_model = values.digest(self._first_batches), done.forwards > 0
         process.emit(epoch)
-
-
-def _way_to_set_epoch(loader: Any) -> str:
-    for depth, sampler in enumerate(samplers(loader)):
-        if hasattr(sampler, "set_epoch"):
-            is_own = sampler is getattr(loader, "sampler", None)
-            return "sampler" if is_own else "batch_sampler" + ".sampler" * depth
-    return ""
+        orders.note(epoch, self._loader)
 
 
 def _is_restarted_by_hand() -> bool:
@@ -171,11 +180,12 @@ def note_indexes(indexes: Any, is_batch: bool) -> Any:
     feed = getattr(_fetching, "feed", None)
     if feed is None or process.is_loading_in_this_thread():
         return indexes
-    if len(feed.indexes) < _COMPARED_BATCHES:
-        feed.indexes.append(values.plain_index(indexes))
-    is_capped = process.plan.max_batch and is_batch and isinstance(indexes, list)
-    return indexes[: process.plan.max_batch] if is_capped else indexes
+    if process.plan.max_batch and is_batch and isinstance(indexes, list):
+        indexes = indexes[: process.plan.max_batch]
+    feed.indexes.append(values.plain_index(indexes))
+    return indexes
 
 
 def install() -> None:
     capture.FEEDS.add(Feed)
+    orders.install()

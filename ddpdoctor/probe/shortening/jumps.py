@@ -53,6 +53,14 @@ def _moves_to(test: Periodic, loop: Loop) -> int:
     return counting.moves_to_turn("eq", value, test.residue, stride)
 
 
+def moves_to_end(end: Periodic, loop: Loop) -> int:
+    """Of a counter that this loop keeps by hand, whichever loop the test ends; 0 for any other."""
+    known = counting.hand_kept.get(end.driver)
+    if known is None or loop.site.id not in known.loops:
+        return 0
+    return counting.moves_to_turn("eq", known.value, end.residue, known.stride)
+
+
 def _span(driver: str, loop: Loop, active: Sequence[Loop]) -> list[Loop]:
     """The loops through which a counter goes on counting, and is not started again."""
     if driver == OWN:

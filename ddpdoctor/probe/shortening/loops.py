@@ -17,10 +17,11 @@ from typing import Any
 from ...evidence.rehearsal import Branches, Collective, LoopEnded
 from ..core import attribution, events, frames, rewriting
 from ..core.process import process
+from ..core.progress import progress
 from ..core.registry import Registry
 from ..introspect.values import length_of
 from ..memory.keeping import Keeping
-from ..training import growth
+from ..training import growth, midway
 from ..training.counters import Reading, counters
 from . import artifacts, counting, jumps, rewriter, skipped_files, watching
 from .policy import Decision, LoopPolicy, Readings
@@ -29,7 +30,7 @@ from .rewriter import SITES, Site
 # Parts of the names of classes that show progress over their attribute `iterable`.
 PROGRESS_BARS: Registry[str] = Registry()
 _WHILE = object()
-_STEPS_OF_AN_EPOCH = 6
+_STEPS_OF_AN_EPOCH, _STEPS_AFTER_JUMP = 6, 2
 
 # The running loops, outermost first.
 active: list[Loop] = []
@@ -182,6 +183,8 @@ class Loop:
             _recently_cut.append(self.site.id)
             if decision.reason == "slow" and self._validates:
                 _turns_when_slow[self.site.id] = self.turns
+        if self._done.backwards:
+            progress.note_skipped_training(is_jump=decision.jump is not None)
         artifacts.note_shortened(self.site, sys._getframe(), not self._done.backwards)
         self._note_skip((self.length or 0) if self._was_cut else self.position + 1)
 
@@ -223,7 +226,17 @@ class Loop:
             self._jumper.propose(),
             self._keeping.wants_more(self.real_turns),
             _turns_when_slow.get(self.site.id) if self._validates else None,
+            self._owes_steps,
+            self.is_over_epochs and bool(done.steps) and midway.has_any_rank_saved(),
         )
+
+    @property
+    def _owes_steps(self) -> bool:
+        """Steps after a late branch count, whichever rank has validated or saved in it."""
+        after = 1 if self.is_over_epochs else _STEPS_AFTER_JUMP * self.period
+        is_after_jump = self._turns_after_jump and self.turns < self._turns_after_jump + after
+        is_wanted = counters.steps < progress.steps_wanted
+        return is_wanted or bool(is_after_jump and process.world_size > 1)
 
     @property
     def _validates(self) -> bool:

@@ -17,6 +17,8 @@ _SLOW_SECONDS = 10.0
 _SLOW_SECONDS_IF_SHAPE_ONLY = 4.0
 # Ranks often disagree about stopping early, so quick epochs go on in the hope of seeing it.
 _EPOCHS_TO_STOP_EARLY = 25
+# Resuming after the first epoch cannot show whether the job starts anew or repeats one epoch.
+_EPOCHS_IF_SAVING = 3
 
 Action = Literal["go", "cut", "jump"]
 Reason = Literal[
@@ -25,6 +27,7 @@ Reason = Literal[
     "accumulating",  # leaving now would leave the ranks' gradients unequal
     "growing",  # more turns will show whether memory or descriptors really grow
     "may-stop-early",
+    "following-up",  # on a validation or a save, with the steps that come after it
     "late-branch",
     "enough",
     "slow",
@@ -72,6 +75,8 @@ class Readings:
     fills_device: bool = False
     # After how many turns it was left as slow in an earlier validation.
     turns_when_slow: int | None = None
+    owes_steps: bool = False
+    has_saved: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,6 +110,11 @@ class LoopPolicy:
             return Decision("go", "accumulating")
         if loop.fills_device or (loop.is_growing and not loop.is_over_epochs):
             return Decision("go", "growing")
+        is_owing = loop.owes_steps and loop.steps > 0 and not (is_slow and loop.is_over_epochs)
+        is_early = loop.has_saved and loop.turns < _EPOCHS_IF_SAVING
+        is_quick = loop.seconds < slow / 2 and not self.is_patient
+        if (is_owing and loop.turns < wanted + LONGEST_ACCUMULATION) or (is_early and is_quick):
+            return Decision("go", "following-up")
         if loop.next_jump is not None:
             return Decision("jump", "late-branch", loop.next_jump)
         is_hopeful = loop.may_stop_early and not (is_slow or self.is_patient)

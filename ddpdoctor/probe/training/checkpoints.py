@@ -47,6 +47,7 @@ def _note(path: str, is_write: bool, is_rename: bool = False) -> None:
     if is_checkpoint or (is_write and not is_incidental and not is_rename):
         use = FileUse(path, is_write, is_checkpoint, counters.collectives, frames.caller())
         use.is_atomic = is_rename or any(map(descriptors.is_locked, _locked))
+        use.is_in_background = process.is_in_background()
         process.emit(use)
     if is_checkpoint and is_write:
         events.checkpoint_written.emit(path)

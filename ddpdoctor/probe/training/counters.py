@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 from ...evidence.base import Frame
 from ...evidence.job import NotExamined
@@ -19,6 +19,8 @@ from ..loaders import passes
 
 # For a loop inside a library that we have no setting for, in multiples of the steps asked for.
 _RUNAWAY_FACTOR = 25
+# A side run makes the first number of steps; up to the second while an optimizer has made none.
+_FEW_STEPS, _STEPS_FOR_ALL = 2, 8
 
 
 class Reading(NamedTuple):
@@ -44,6 +46,8 @@ class Counters:
         self._has_optimizer = self._in_backward = False
         self._first_model = self._steps_since_turn = 0
         self._stepping: list[Any] = []
+        self._unstepped: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self._rates: list[float] = []
 
     def read(self) -> Reading:
         return Reading(self.batches, self.forwards, self.backwards, self.steps, self.collectives)
@@ -114,6 +118,8 @@ class Counters:
 
     def new_optimizer(self, real: Call, /, *args: Any, **kwargs: Any) -> None:
         self._has_optimizer = True
+        if process.plan.side_run == "resume":
+            self._unstepped[id(args[0])] = args[0]
         passes.note_optimizer()
         real(*args, **kwargs)
 
@@ -121,6 +127,7 @@ class Counters:
         """One optimizer may step another, or its own base class. Only the outermost counts."""
         if self.is_job():
             self._stepping.append(optimizer)
+            self._unstepped.pop(id(optimizer), None)
             if len(self._stepping) == 1:
                 events.before_step.emit(optimizer)
 
@@ -130,12 +137,17 @@ class Counters:
             events.after_step.emit(optimizer)
             self.note_step()
 
+    def note_rates(self, rates: list[float]) -> None:
+        """The learning rates of the step that is ending."""
+        self._rates = rates
+
     def note_step(self) -> None:
         self.steps, self.work, self.has_unapplied_gradients = self.steps + 1, self.work + 1, False
         self._steps_since_turn += 1
         progress.note_step()
-        process.emit(Stepped(self.steps))
-        if process.plan.stops_early and self.steps >= 2:
+        process.emit(Stepped(self.steps, self._rates))
+        enough = _STEPS_FOR_ALL if self._unstepped else _FEW_STEPS
+        if process.plan.stops_early and self.steps >= enough:
             stopping.stop("step")
         if self._steps_since_turn > _RUNAWAY_FACTOR * process.plan.steps:
             why = "its training loop is in a library that ddpdoctor cannot shorten"

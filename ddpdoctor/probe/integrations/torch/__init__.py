@@ -36,6 +36,7 @@ from . import (
     torchrun,
     weights,
 )
+from .learning import hooks
 
 _SAMPLERS = ("Sequential", "Random", "Distributed", "WeightedRandom")
 
@@ -61,6 +62,7 @@ INTEGRATION = Integration(
         "seeding": [Patch("torch", "torch's seed", _seed)],
         "training": [
             *steps.COUNTING_PATCHES,
+            *hooks.PATCHES,
             *c10d.PATCHES,
             *functional_collectives.PATCHES,
             *ddp.PATCHES,

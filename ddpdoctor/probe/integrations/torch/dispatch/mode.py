@@ -15,7 +15,7 @@ from ....introspect import values
 from ....memory.forecast import forecast
 from ....training import too_large
 from ..shape_only import collectives, files, made_up, skipping, storages
-from . import accounting, doing, low_precision, parts, sizing
+from . import accounting, doing, low_precision, parts, results, sizing
 from .operators import Args, Kwargs, Operator, is_dense, operator_of, tensors_in
 
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
@@ -78,6 +78,7 @@ def _run(func: Any, args: Args, kwargs: Kwargs) -> Any:
     result = run(operator, args, kwargs, inputs)
     if forecast.is_on:
         accounting.note_results(operator, args, kwargs, inputs, result)
+    results.note(operator, args, kwargs, inputs, result)
     return result
 
 

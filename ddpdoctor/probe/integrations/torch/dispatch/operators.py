@@ -40,6 +40,7 @@ class Operator:
         )
         self.is_in_place = bool(self._written) and "out" not in self._written
         self.is_pointwise = torch.Tag.pointwise in func.tags
+        self.draws = torch.Tag.nondeterministic_seeded in func.tags
         # It takes only a shape or a type from its tensor.
         self.ignores_values = self.name.startswith("new_") or self.name.endswith("_like")
         has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())

@@ -1,0 +1,1 @@
+"""Watch how a rehearsed job learns. `hooks` calls the other modules."""

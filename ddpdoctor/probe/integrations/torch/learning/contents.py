@@ -1,0 +1,44 @@
+"""Note what is in each object that the job saves, for when it cannot be loaded."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import Counter, OrderedDict, deque
+from typing import Any
+
+from .....evidence.resuming import Contents
+from ....core.process import process
+from ....guard import files
+from ....introspect import values
+
+_CONTAINERS = (dict, OrderedDict, Counter, list, tuple, set)
+_MOST_VALUES, _MOST_KEYS, _MOST_RECORDS = 20_000, 30, 100
+_noted: list[str] = []
+
+
+def _refused_types(saved: Any) -> dict[str, str]:
+    """By what `weights_only` allows in this torch."""
+    unpickler = sys.modules["torch"]._weights_only_unpickler
+    allowed = {*unpickler._get_allowed_globals().values(), *_CONTAINERS, *values.SCALARS}
+    allowed.update(getattr(unpickler, "_get_user_allowed_globals", dict)().values())
+    found: dict[str, str] = {}
+    waiting = deque([("checkpoint", saved)])
+    for _ in range(_MOST_VALUES):
+        if not waiting:
+            break
+        path, value = waiting.popleft()
+        if type(value) not in allowed:
+            found.setdefault(values.type_name(value), path)
+        elif type(value) in _CONTAINERS:
+            waiting += ((path + step, part) for step, part in values.parts(value, 1000) or ())
+    return found
+
+
+def note_save(saved: Any, file: Any) -> None:
+    name = file if isinstance(file, (str, os.PathLike)) else getattr(file, "name", "")
+    path = files.resolved(name) if name and not isinstance(name, int) else ""
+    if len(_noted) < _MOST_RECORDS and not process.plan.side_run:
+        _noted.append(path)
+        keys = [key for key in saved if isinstance(key, str)] if isinstance(saved, dict) else []
+        process.emit(Contents(path, keys[:_MOST_KEYS], _refused_types(saved)))
