@@ -144,6 +144,7 @@ def device_in_worker(evidence: Evidence) -> Iterator[Finding]:
             cause=str(place or view.facts.key),
             weight=2,
         )
+        finding.evidence["library_moves_batches"] = view.facts.is_read_by_trainer
         # Claim only the failures that the device caused. Other checks report the rest.
         finding.explains = [
             r.trial.id

@@ -12,6 +12,7 @@ from ddpdoctor.evidence.training import (
     Standstill,
     StoodStill,
     Untrained,
+    line_beside,
 )
 from ddpdoctor.evidence.units import counted
 from ddpdoctor.evidence.view import Evidence
@@ -150,6 +151,11 @@ def trains_in_eval_mode(evidence: Evidence) -> Iterator[Finding]:
             record.place,
             Fix("Switch back when the validation is over.", "model.train()"),
             details,
-            {"layers": record.layers, "was_all_training": record.was_all_training},
+            {
+                "layers": record.layers,
+                "was_all_training": record.was_all_training,
+                "validates_to_line": record.validates_to,
+                "trains_at_line": line_beside(record.place, record.training),
+            },
             cause=str(record.place),
         )

@@ -203,7 +203,9 @@ def fix(
     apply: Annotated[bool, typer.Option("--apply", help="Write the verified patches.")] = False,
     rehearse: Annotated[
         bool,
-        typer.Option("--rehearse", help="Examine as rehearse does, which finds set_epoch too."),
+        typer.Option(
+            "--rehearse", help="Examine as rehearse does, which finds faults in training."
+        ),
     ] = False,
     module: o.Module = None,
     collate: o.Collate = None,

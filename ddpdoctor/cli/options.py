@@ -248,7 +248,7 @@ ResumeArgs = Annotated[
     _option(
         "--resume-args",
         metavar="ARGS",
-        help="What the script needs to resume, such as '--resume last.pt'.",
+        help="How the script resumes, if that is not found: '--from {checkpoint}'.",
         panel=_REHEARSAL,
     ),
 ]

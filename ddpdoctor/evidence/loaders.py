@@ -100,6 +100,8 @@ class Loader(Record):
     split_later: bool = False
     # It has no samples because it was given none of the data that the job has.
     is_empty_part: bool = False
+    # A trainer owns the loop over it, and moves each batch to the device.
+    is_read_by_trainer: bool = False
 
     @property
     def is_idle(self) -> bool:

@@ -142,6 +142,8 @@ class LeftInEvalMode(ScriptRecord):
     had_trained: bool
     # No layer of the model was in eval mode before, so `train()` puts all back as it was.
     was_all_training: bool
+    # The last line of the function with `eval()` at which the validation ran the model, or 0.
+    validates_to: int = 0
 
 
 @dataclass
@@ -167,3 +169,9 @@ class EpochTried(ScriptRecord):
     changes_order: bool
     # The user's own class takes the epoch, and its order looks shuffled.
     seems_meant_to: bool
+
+
+def line_beside(place: Frame | None, stack: list[Frame]) -> int:
+    """At which a stack is in the function of this place; 0 if it is not in it."""
+    where = place and (place.file, place.function)
+    return next((frame.line for frame in stack if (frame.file, frame.function) == where), 0)

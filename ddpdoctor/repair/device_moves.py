@@ -81,7 +81,7 @@ def _loops_over(source: Source, name: str, line: int) -> list[cst.For]:
 
 
 def move_in_loop(source: Source, name: str, line: int, device: str, is_nested: bool) -> None:
-    """The stand-in does not mind tensors on different devices, so this must be sure by itself."""
+    """The proof may not reach every loop, so this must be sure by itself."""
     loops = _loops_over(source, name, line)
     if not loops and name.endswith("_dataloader()"):
         return  # a trainer moves each batch

@@ -90,6 +90,9 @@ class Source:
     def insert_before(self, statement: cst.CSTNode, new: Callable[[], Sequence[Any]]) -> None:
         self.change(statement, lambda old: cst.FlattenSentinel([*new(), *_nodes(old)]))
 
+    def insert_after(self, statement: cst.CSTNode, new: Callable[[], Sequence[Any]]) -> None:
+        self.change(statement, lambda old: cst.FlattenSentinel([*_nodes(old), *new()]))
+
     def define_before(self, node: cst.CSTNode, definition: Change) -> None:
         """At the top level, above the statement that holds `node`."""
 

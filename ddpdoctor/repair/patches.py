@@ -9,7 +9,7 @@ import tokenize
 from ..evidence.base import Frame
 from ..finding import Finding, Report
 from ..paths import shown
-from . import device_moves, handles, lifting, scripts
+from . import device_moves, handles, lifting, scripts, training
 from .editing import NoSafePatch, Project
 
 _HANDLES = ("ctypes-library", "ctypes-pointer", "hdf5", "lmdb", "file", "database")
@@ -37,6 +37,14 @@ def edit(project: Project, finding: Finding, report: Report) -> None:
         scripts.add_main_guard(project.source(place.file), place.line)
     elif check == "missing-set-epoch" and "sampler" in evidence:
         scripts.call_set_epoch(project.source(place.file), place.line, evidence["sampler"])
+    elif check == "stale-gradients":
+        mend = training.clear_gradients if kind == "carried" else training.clear_after_step
+        mend(project.source(place.file), place.line, evidence["optimizer"])
+    elif check == "trains-in-eval-mode":
+        if not evidence["was_all_training"]:
+            raise NoSafePatch("train() would also wake layers that were in eval mode before")
+        lines = evidence["validates_to_line"], evidence["trains_at_line"]
+        training.switch_back(project.source(place.file), place.line, *lines)
     elif check == "duplicate-randomness" and evidence["across"] != ["ranks"]:
         for _, built in _loaders(finding, report):
             scripts.seed_each_worker(
@@ -46,9 +54,9 @@ def edit(project: Project, finding: Finding, report: Report) -> None:
         source = project.source(place.file)
         device, calls, is_nested = device_moves.moves_at(source, place.line)
         for name, built in _loaders(finding, report):
-            device_moves.move_in_loop(
-                project.source(built.file), name, built.line, device, is_nested
-            )
+            if not evidence["library_moves_batches"]:
+                loop_source = project.source(built.file)
+                device_moves.move_in_loop(loop_source, name, built.line, device, is_nested)
         device_moves.take_out(source, calls)
     else:
         raise NoSafePatch("there is no mechanical cure for this kind")

@@ -82,6 +82,9 @@ INTEGRATION = Integration(
     },
     tells={
         tracked_loader.REBUILDERS: [Rebuilder(package) for package in _PACKAGES],
+        tracked_loader.TRAINERS: [
+            f"/{package.replace('.', '/')}/trainer/trainer.py" for package in _WITH_TRAINERS
+        ],
         library_loops.LEFT_ALONE: [".*lightning.*"],
     },
 )

@@ -17,6 +17,7 @@ from ..core.process import process
 from ..core.progress import progress
 from ..devices.context import context
 from ..introspect.values import length_of
+from ..loaders import tracked_loader
 from ..memory.forecast import forecast
 from ..shortening import library_loops, saving
 from ..training import resume_options
@@ -147,6 +148,7 @@ INTEGRATION = Integration(
     },
     tells={
         events.stand_in_started: [_without_hub_kernels],
+        tracked_loader.TRAINERS: ["/transformers/trainer.py"],
         library_loops.LEFT_ALONE: ["transformers"],
         library_loops.EVALUATION_FUNCTIONS: ["evaluation_loop"],
     },

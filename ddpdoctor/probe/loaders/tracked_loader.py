@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 from dataclasses import dataclass, field
@@ -28,6 +29,8 @@ class Rebuilder(NamedTuple):
 
 
 REBUILDERS: Registry[Rebuilder] = Registry()
+# The ends of the paths of trainers' files, whose loops move each batch to the device.
+TRAINERS: Registry[str] = Registry()
 
 
 @dataclass(eq=False)
@@ -204,4 +207,11 @@ def describe(tracked: TrackedLoader) -> Loader:
         uses_shared_memory=getattr(loader, "use_shared_memory", True),
         epoch_batches=length_of(loader),
         is_empty_part=is_empty_part(dataset),
+        is_read_by_trainer=_is_called_by_trainer(),
     )
+
+
+def _is_called_by_trainer() -> bool:
+    """A trainer's loop has asked for batches, with no line of the user's in between."""
+    inside = itertools.takewhile(lambda frame: not frame.user, frames.stack()[::-1])
+    return any(frame.file.endswith(tuple(TRAINERS)) for frame in inside)

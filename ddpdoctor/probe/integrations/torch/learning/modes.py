@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .....evidence.base import Frame
-from .....evidence.training import LeftInEvalMode
+from .....evidence.training import LeftInEvalMode, line_beside
 from ....core import frames
 from ....core.process import process
 from ....core.progress import progress
@@ -34,6 +34,7 @@ class _Switch:
     has_validated: bool = False
     calls: int = 0
     steps: int = 0
+    validates_to: int = 0
     training: list[Frame] = field(default_factory=list)
 
 
@@ -87,7 +88,10 @@ class Modes:
                 switch.calls += 1
                 is_extra = 0 < self._usual_calls < switch.calls
                 switch.has_validated |= not has_gradients or is_extra
-                switch.training = [f for f in frames.stack() if f.user] if has_gradients else []
+                lines = [frame for frame in frames.stack() if frame.user]
+                switch.training = lines if has_gradients else []
+                if not has_gradients:
+                    switch.validates_to = max(switch.validates_to, line_beside(switch.place, lines))
             if switch.has_validated and str(switch.place) not in self._followed_up:
                 self._followed_up.add(str(switch.place))
                 progress.want_steps(counters.steps + _STEPS)
@@ -134,6 +138,7 @@ def _report(switch: _Switch, stuck: list[int]) -> None:
             switch.training,
             switch.had_trained,
             switch.was_all_training,
+            switch.validates_to,
         )
     )
 
