@@ -46,6 +46,10 @@ _LEFT_OUT: dict[LeftOut, tuple[str, Fix]] = {
 }
 _STANDSTILL: dict[Standstill, tuple[str, str]] = {
     "no-step": ("no optimizer makes a step", "Call optimizer.step() after the backward pass."),
+    "skipped": (
+        "the gradient scaler skips every step, as the gradients are NaN or Inf at any scale",
+        "Look for a sqrt, log or division at 0. Without the scaler, ddpdoctor names the operation.",
+    ),
     "no-gradient": (
         "nothing that the optimizer holds gets a gradient",
         "Give it the parameters of the model that runs, and see that they require gradients.",
@@ -124,7 +128,7 @@ def untrained_parameters(evidence: Evidence) -> Iterator[Finding]:
     is_explained |= any(record.kind == "cleared" for record in _stale(evidence))
     for record in [] if is_explained or evidence.of(LossNotFinite) else evidence.of(StoodStill)[:1]:
         why, advice = _STANDSTILL[record.why]
-        done = counted(record.count, "backward pass" if record.why == "no-step" else "step")
+        done = counted(record.count, "step" if evidence.reached_training else "backward pass")
         yield Finding(
             "warning",
             f"no weight has changed after {done}",

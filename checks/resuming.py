@@ -15,7 +15,7 @@ from ddpdoctor.finding import Finding, Fix, check
 from ddpdoctor.paths import place_text, shown
 from ddpdoctor.summary.resuming import (
     compared,
-    may_be_wrong_file,
+    doubt,
     resumed_from,
     resumed_with,
     resuming_crash,
@@ -136,10 +136,9 @@ def resume_differs(evidence: Evidence) -> Iterator[Finding]:
     what = listed("place in the data" if topic == "data" else topic for topic in topics)
     details = [(str(one.topic), one.text) for one in differing]
     details += [("checkpoint", shown(read.path)), *_circumstances(evidence, read)]
-    if is_doubtful := may_be_wrong_file(evidence):
-        details.append(("but", "a branch that did not run may save a fuller checkpoint"))
+    details += [("but", reason)] if (reason := doubt(evidence)) else []
     yield Finding(
-        "warning" if lost and not is_doubtful else "note",
+        "warning" if lost and not reason else "note",
         f"the resumed job {'has lost' if lost else 'differs in'} its {what}",
         read.place,
         Fix(f"Save and restore {'; and '.join(_TO_RESTORE[topic] for topic in topics)}."),

@@ -9,6 +9,8 @@ from .base import Record, ScriptRecord, Value
 from .rehearsal import FileUse
 
 CHECKPOINT = "{checkpoint}"
+# A counter that the job keeps by hand is known from the third step on.
+STEPS_COMPARED = 3
 
 
 @dataclass
@@ -26,6 +28,8 @@ class ResumeOption(ScriptRecord):
     call: str = ""
     # The launch line or a default gives it a value already.
     is_set: bool = False
+    # It takes a checkpoint, and nothing says that this is to resume from.
+    is_guess: bool = False
 
 
 @dataclass
@@ -40,8 +44,8 @@ class ResumedWith(ScriptRecord):
     """What the second run was given."""
 
     text: str
-    # "option" was found in the script, and "call" was made by ddpdoctor in the script's place.
-    how: Literal["plain", "given", "option", "call"]
+    # "option" and "guess" were found in the script; ddpdoctor made the "call" in its place.
+    how: Literal["plain", "given", "option", "guess", "call"]
     # The time at which its files were kept; None for those that the finished run left.
     kept_at: float | None
 
@@ -82,6 +86,8 @@ class StateAtStep(ScriptRecord):
     schedules: list[Schedule]
     # A state dict has been loaded into some model.
     has_loaded: bool
+    # Since the save, a loop has been cut short or its counter moved on.
+    is_after_skip: bool = False
 
 
 def first_read(records: list[Record], written: set[str]) -> FileUse | None:

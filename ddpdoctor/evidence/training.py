@@ -10,7 +10,7 @@ from .base import Frame, ScriptRecord, Value
 NonFinite = Literal["NaN", "Inf"]
 # Why parameters are in no optimizer. "kept" ones look as if they were meant to stay as they are.
 LeftOut = Literal["thawed", "added", "forgotten", "kept"]
-Standstill = Literal["no-step", "no-gradient", "zero-rate", "no-effect"]
+Standstill = Literal["no-step", "skipped", "no-gradient", "zero-rate", "no-effect"]
 
 
 @dataclass

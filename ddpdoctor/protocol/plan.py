@@ -121,7 +121,7 @@ class Plan(Value):
 
     @property
     def stops_early(self) -> bool:
-        """After two steps."""
+        """After a few steps."""
         return self.side_run not in ("", "forecast")
 
     @property

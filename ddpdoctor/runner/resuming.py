@@ -46,11 +46,12 @@ class Way(NamedTuple):
 def ways_to_try(options: list[ResumeOption]) -> list[Way]:
     """The script's own options come before a call that it does not make itself."""
     distinct = {(each.script, *each.words, each.call): each for each in options}.values()
-    own = [Way([], each) for each in distinct if not each.call][:_MOST_OPTIONS]
+    own = [Way([], each) for each in distinct if not (each.call or each.is_guess)][:_MOST_OPTIONS]
+    guesses = [Way([], each) for each in distinct if each.is_guess][:1]
     calls = [Way([], each) for each in distinct if each.call][:1]
     is_set = any(each.is_set for each in distinct)
     # A call is changed only where the script leaves it open, so that run is a plain one as well.
-    return [Way([])] * is_set + own + (calls or [Way([])] * (not is_set))
+    return [Way([])] * is_set + own + (calls or [Way([])] * (not is_set) + guesses)
 
 
 def paths_to_try(saves: list[FileUse], sizes: dict[str, int], step_times: list[float]) -> list[str]:
@@ -130,7 +131,7 @@ class Resuming(Examination):
         made_up_values.attribute(resumed, resumed)
         said = ResumedWith(text, "given", files.kept_at)
         if applied := resumed.of(ResumeOption):
-            said.how = "call" if applied[0].call else "option"
+            said.how = "call" if applied[0].call else "guess" if applied[0].is_guess else "option"
         elif not used.arguments:
             said.text, said.how = "", "plain"
         resumed.records.append(said)

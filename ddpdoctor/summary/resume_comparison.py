@@ -11,11 +11,13 @@ import re
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby, islice
+from operator import eq
 from typing import Generic, Literal, TypeVar
 
 from ..evidence.base import Record
 from ..evidence.rehearsal import FileUse, Stepped
-from ..evidence.resuming import Contents, ResumedWith, Schedule, StateAtStep
+from ..evidence.resuming import STEPS_COMPARED, Contents, ResumedWith, Schedule, StateAtStep
 from ..evidence.training import Backward, Count
 from ..evidence.units import counted
 from ..evidence.view import Evidence
@@ -171,9 +173,10 @@ def _scaler(passes: Three[Backward]) -> Iterator[Compared]:
 
 
 def _moved_counters(passes: Three[list[Backward]]) -> list[Three[Count]]:
-    """One that the job keeps by hand is known only once it has been tested, after a first pass."""
+    """Each as of the first step at which all three know it."""
     found: dict[str, Three[Count]] = {}
-    for initial, unbroken, resumed in zip(*passes, strict=False):
+    firsts = ([next(same) for _, same in groupby(each, lambda b: b.steps)] for each in passes)
+    for initial, unbroken, resumed in islice(zip(*firsts, strict=False), STEPS_COMPARED):
         for site in initial.counts.keys() & unbroken.counts.keys() & resumed.counts.keys():
             counts = Three(initial.counts[site], unbroken.counts[site], resumed.counts[site])
             found.setdefault(site, counts)
@@ -223,7 +226,9 @@ def _data(passes: Three[list[Backward]], counts: list[Three[Count]]) -> Iterator
     ours, theirs, then = _keys(resumed), _keys(unbroken), unbroken[0]
     if not (ours and theirs):
         return
-    if all(a == b for a, b in zip(ours, theirs, strict=False)) or ours[1:] == theirs[:1]:
+    # A loader's wrapper may be ahead of the model by another number of batches.
+    is_fed_alike = then.fed and then.fed == resumed[0].fed and then.batch
+    if is_fed_alike or all(map(eq, ours, theirs)) or ours[1:] == theirs[:1]:
         yield Compared("data", "same")
         return
     batches = then.batch.number - 1 if then.batch else len(earlier)
@@ -293,7 +298,7 @@ def compare(evidence: Evidence, read: FileUse, used: ResumedWith) -> list[Compar
         _of(evidence.side_run("resume"), Backward, save.rank),
     )
     found = [one for three in states for one in (*_weights(three), *_optimizer(three))]
-    counts = _moved_counters(Three(*(each[:2] for each in passes)))
+    counts = _moved_counters(passes)
     # The job may take its epoch from its count of steps, which shortened epochs leave too low.
     keys = [key for each in evidence.of(Contents) if each.path == save.path for key in each.keys]
     has_steps = (
@@ -303,10 +308,13 @@ def compare(evidence: Evidence, read: FileUse, used: ResumedWith) -> list[Compar
     may_be_derived = was_cut and has_steps and any(map(_is_at_start, counts))
     may_be_derived &= not any(one.outcome == "lost" for one in found)
     found += [one for three in states for one in _rates(three, may_be_derived)]
-    found += _step_count(counts, may_be_derived)
+    place = list(_step_count(counts, may_be_derived))
     if all(passes):
         found += _scaler(Three(*(each[0] for each in passes)))
-        found += _data(passes, counts)
+        place += _data(passes, counts)
+    for one in place:
+        is_unsure = one.outcome == "other" and states[0].unbroken.is_after_skip
+        found.append(Compared(one.topic, "unknown") if is_unsure else one)
     found += _other_ranks(evidence, states[0].resumed)
     has_restored = states[0].resumed.has_loaded or any(one.outcome == "same" for one in found[:1])
     return found if has_restored else []

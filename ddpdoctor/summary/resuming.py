@@ -15,7 +15,6 @@ from .resume_comparison import Compared, compare
 # What a script that resumes with nothing left to do raises, when it prints its last loss.
 _NOTHING_RAN = ("NameError", "UnboundLocalError", "ZeroDivisionError")
 _RANKS = {"same": 0, "unknown": 1, "other": 2, "lost": 3}
-_WHOSE = {"option": " (the script's option)", "call": " (which the script does not pass itself)"}
 
 
 def resumed_from(evidence: Evidence) -> FileUse | None:
@@ -29,9 +28,13 @@ def resumed_with(evidence: Evidence) -> ResumedWith:
     return next(said, ResumedWith("", "plain", None))
 
 
-def may_be_wrong_file(evidence: Evidence) -> bool:
-    """ddpdoctor chose it, and a branch that never ran may save the one to resume from."""
-    return resumed_with(evidence).how in ("option", "call") and any(late_branches(evidence))
+def doubt(evidence: Evidence) -> str:
+    """Why ddpdoctor's way to resume the job may not be the user's; empty if there is no reason."""
+    how = resumed_with(evidence).how
+    if how == "guess":
+        return "that option may not be meant for resuming"
+    is_chosen = how in ("option", "call") and any(late_branches(evidence))
+    return "a branch that did not run may save a fuller checkpoint" * is_chosen
 
 
 def compared(evidence: Evidence) -> list[Compared]:
@@ -49,7 +52,7 @@ def lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
     if read is None or not has_resumed(evidence):
         return
     text = f"from {shown(read.path)}" + (used.text and f", with {used.text}")
-    text += _WHOSE.get(used.how, "")
+    text += ", which the script does not pass itself" * (used.how == "call")
     if same := [one.topic for one in compared(evidence) if one.outcome == "same"]:
         text += f"\nas in the unbroken run: {', '.join(same)}"
     yield "resumed", text
@@ -65,7 +68,7 @@ def resuming_crash(evidence: Evidence) -> Crash | None:
     crash = evidence.side_run_crash("resume")
     if crash is None or crash.failure.attribution or "shortening" in crash.suspects:
         return None
-    return None if _had_nothing_to_do(evidence, crash) or may_be_wrong_file(evidence) else crash
+    return None if _had_nothing_to_do(evidence, crash) or doubt(evidence) else crash
 
 
 def has_resumed(evidence: Evidence) -> bool:
@@ -94,10 +97,10 @@ def gaps(evidence: Evidence) -> Iterator[NotExamined]:
     elif crash is not None and resuming_crash(evidence) is None:
         raised = crash.failure.short_headline
         why = f"it raised {raised}, which may come from the shortened first run"
-        if is_guess := may_be_wrong_file(evidence):
-            why = f"with {resumed_with(evidence).text} it raised {raised}; a branch that did not "
-            why += "run may save the right file. Name it with --resume-args"
-        is_harmless = is_guess or _had_nothing_to_do(evidence, crash)
+        if reason := doubt(evidence):
+            why = f"with {resumed_with(evidence).text} it raised {raised}, but {reason}; "
+            why += "see --resume-args"
+        is_harmless = bool(reason) or _had_nothing_to_do(evidence, crash)
         yield NotExamined("resuming", why, blocking=not is_harmless)
     elif crash is None:
         yield from _uncompared(evidence)

@@ -11,8 +11,8 @@ class Progress:
         self.replayed = False
         # Some loop got fewer turns or batches than it would in the real job.
         self.cut_short = False
-        # One of those loops trained; and a counter has been moved on.
-        self.cut_training = self.has_jumped = False
+        # How often a loop that trains was cut, or its counter moved on; and whether one was moved.
+        self.training_skips, self.has_jumped = 0, False
         # Loops are to go on until the job has made so many steps.
         self.steps_wanted = 0
         self.has_stepped = False
@@ -31,7 +31,7 @@ class Progress:
         self.cut_short = True
 
     def note_skipped_training(self, is_jump: bool = False) -> None:
-        self.cut_training = True
+        self.training_skips += 1
         self.has_jumped |= is_jump
 
     def want_steps(self, count: int) -> None:

@@ -27,7 +27,15 @@ from ..introspect import source, values
 from ..introspect.values import length_of
 from ..lifecycle import stopping
 from . import adapters, generators, idle, matrix, naming, passes, pickling, real_ranks, replay
-from .tracked_loader import REBUILDERS, TrackedLoader, describe, is_stream, leaf_datasets, samplers
+from .tracked_loader import (
+    REBUILDERS,
+    TrackedLoader,
+    describe,
+    is_stream,
+    leaf_datasets,
+    sampler_counts_kept,
+    samplers,
+)
 
 _LINK = "_ddpdoctor_link"
 # One line may build a loader for every epoch or client. Of those that look alike, this many get the
@@ -203,7 +211,7 @@ def _tracked_of(loader: Any) -> TrackedLoader:
 
 @contextlib.contextmanager
 def _examining(tracked: TrackedLoader) -> Iterator[None]:
-    with _lock(), generators.global_states_kept():
+    with _lock(), generators.global_states_kept(), sampler_counts_kept(tracked.loader):
         try:
             yield
         except Exception as error:

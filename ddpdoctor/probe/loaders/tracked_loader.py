@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -164,6 +166,18 @@ def _name_in_use(tracked: TrackedLoader) -> str:
 
 def _is_in_use(package: str) -> bool:
     return package in sys.modules and not import_hooks.is_namesake(package)
+
+
+@contextlib.contextmanager
+def sampler_counts_kept(loader: Any) -> Iterator[None]:
+    """A sampler may count its own passes as epochs, and those of an examination are none."""
+    held = [getattr(sampler, "__dict__", {}) for sampler in samplers(loader)]
+    counts = [{name: n for name, n in each.items() if type(n) is int} for each in held]
+    try:
+        yield
+    finally:
+        for attributes, kept in zip(held, counts):
+            attributes.update(kept)
 
 
 def describe(tracked: TrackedLoader) -> Loader:

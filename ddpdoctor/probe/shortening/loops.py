@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...evidence.rehearsal import Branches, Collective, LoopEnded
+from ...evidence.resuming import STEPS_COMPARED
 from ..core import attribution, events, frames, rewriting
 from ..core.process import process
 from ..core.progress import progress
@@ -30,7 +31,7 @@ from .rewriter import SITES, Site
 # Parts of the names of classes that show progress over their attribute `iterable`.
 PROGRESS_BARS: Registry[str] = Registry()
 _WHILE = object()
-_STEPS_OF_AN_EPOCH, _STEPS_AFTER_JUMP = 6, 2
+_STEPS_OF_AN_EPOCH = 6
 
 # The running loops, outermost first.
 active: list[Loop] = []
@@ -233,7 +234,7 @@ class Loop:
     @property
     def _owes_steps(self) -> bool:
         """Steps after a late branch count, whichever rank has validated or saved in it."""
-        after = 1 if self.is_over_epochs else _STEPS_AFTER_JUMP * self.period
+        after = 1 if self.is_over_epochs else STEPS_COMPARED * self.period
         is_after_jump = self._turns_after_jump and self.turns < self._turns_after_jump + after
         is_wanted = counters.steps < progress.steps_wanted
         return is_wanted or bool(is_after_jump and process.world_size > 1)

@@ -30,7 +30,7 @@ def describe(record: Backward) -> None:
         record.counts[site] = Count(SITES[site].text, known.value, known.stride)
     pairs = zip(loops.active, loops.active[1:])
     record.begins_epoch = any(outer.is_over_epochs and not inner.position for outer, inner in pairs)
-    record.after_cut, record.after_jump = progress.cut_training, progress.has_jumped
+    record.after_cut, record.after_jump = progress.training_skips > 0, progress.has_jumped
 
 
 def turns() -> Turns | None:

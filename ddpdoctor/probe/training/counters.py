@@ -10,6 +10,7 @@ from weakref import WeakSet, WeakValueDictionary
 from ...evidence.base import Frame
 from ...evidence.job import NotExamined
 from ...evidence.rehearsal import Stepped
+from ...evidence.resuming import STEPS_COMPARED
 from ..core import events, frames
 from ..core.patching import Call
 from ..core.process import process
@@ -39,7 +40,7 @@ class Counters:
         # The sum of all but the collectives: if it has not moved, the job has done no work.
         self.work = 0
         # Above 0 inside a model, a backward pass or a loader, whose loops must run to their end.
-        self.depth = 0
+        self.depth = self.loaders_running = 0
         self.has_unapplied_gradients = False
         self.backward_place: Frame | None = None
         self.models: WeakSet[Any] = WeakSet()
@@ -64,11 +65,11 @@ class Counters:
         """Run a loader's own code."""
         if not self.is_job():
             return call()
-        self.depth += 1
+        self.depth, self.loaders_running = self.depth + 1, self.loaders_running + 1
         try:
             return call()
         finally:
-            self.depth -= 1
+            self.depth, self.loaders_running = self.depth - 1, self.loaders_running - 1
 
     def note_batch(self) -> None:
         self.batches, self.work = self.batches + 1, self.work + 1
@@ -146,7 +147,8 @@ class Counters:
         self._steps_since_turn += 1
         progress.note_step()
         process.emit(Stepped(self.steps, self._rates))
-        enough = _STEPS_FOR_ALL if self._unstepped else _FEW_STEPS
+        enough = STEPS_COMPARED if process.plan.side_run == "resume" else _FEW_STEPS
+        enough = _STEPS_FOR_ALL if self._unstepped else enough
         if process.plan.stops_early and self.steps >= enough:
             stopping.stop("step")
         if self._steps_since_turn > _RUNAWAY_FACTOR * process.plan.steps:

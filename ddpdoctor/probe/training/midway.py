@@ -6,8 +6,9 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from typing import NamedTuple
 
-from ...evidence.resuming import SavedMidway
+from ...evidence.resuming import STEPS_COMPARED, SavedMidway
 from ..core import events, frames
 from ..core.process import process
 from ..core.progress import progress
@@ -18,13 +19,20 @@ from .counters import counters
 SAVED: Event[Callable[[], None]] = Event()
 # Copying the files takes time, so it is done this often for each line that saves.
 _TIMES = 3
-_STEPS_COMPARED = 2
 _POLL_SECONDS = 0.01
 _HAS_SAVED = "has-saved"
 
+
+class _Save(NamedTuple):
+    steps: int
+    training_skips: int
+    # The files have not been kept since this line first saved.
+    is_of_new_line: bool
+
+
 # By the line that saves: the counts of steps at which it did.
 _moments: dict[str, set[int]] = defaultdict(set)
-_unkept: list[int] = []
+_unkept: list[_Save] = []
 
 
 def has_any_rank_saved() -> bool:
@@ -37,18 +45,22 @@ def _note_save(path: str) -> None:
         return
     if not moments:
         process.claim(_HAS_SAVED)
-        progress.want_steps(counters.steps + _STEPS_COMPARED)
+        progress.want_steps(counters.steps + STEPS_COMPARED)
     moments.add(counters.steps)
-    _unkept[:] = [counters.steps]
+    is_new = len(moments) == 1 or any(save.is_of_new_line for save in _unkept)
+    _unkept[:] = [_Save(counters.steps, progress.training_skips, is_new)]
     SAVED.emit()
 
 
 def _keep_files(optimizer: object) -> None:
     """Only after a step is it sure that the save is complete, on all ranks, and is not the last."""
-    if _unkept:
-        steps = _unkept.pop()
-        process.emit(SavedMidway(steps))
-        while not os.path.exists(process.folder.kept_flag(process.stage, steps)):
+    if not _unkept:
+        return
+    save = _unkept.pop()
+    # With a cut or a jump in between, this step is not the one that follows the save.
+    if save.is_of_new_line or save.training_skips == progress.training_skips:
+        process.emit(SavedMidway(save.steps))
+        while not os.path.exists(process.folder.kept_flag(process.stage, save.steps)):
             time.sleep(_POLL_SECONDS)
 
 

@@ -25,7 +25,7 @@ _RESUMES = re.compile(rf"(({_FILLER})_?)*(resume|continue)(_?({_FILLER}))*", re.
 _LOADS = re.compile(
     rf"(({_PLACE})_?)*(checkpoint|ckpt|snapshot|load|restore)(_?({_PLACE}|from))*", re.I
 )
-_SAYS_RESUME = re.compile(r"\bresum|\bcontinu\w* (the )?train", re.I)
+_SAYS_RESUME = re.compile(r"\bresum|\bcontinu(e|ing)\b", re.I)
 _YES = ("resume", "auto", "latest", "last", "true", "1")
 # The name of the running script.
 _script: list[str] = []
@@ -53,8 +53,8 @@ def _word_for(option: Option, quote: str) -> str:
     return value and f"{option.spelling}={value}"
 
 
-def ways_among(options: Iterable[Option], quote: str = "") -> Iterator[tuple[list[str], bool]]:
-    """The words of each, the most likely first, and whether its option has a value already."""
+def ways_among(options: Iterable[Option], quote: str = "") -> Iterator[ResumeOption]:
+    """The most likely first."""
     options = list(options)
     loading = [each for each in options if _LOADS.fullmatch(each.name)]
     resuming = [each for each in options if _RESUMES.fullmatch(each.name)]
@@ -64,15 +64,18 @@ def ways_among(options: Iterable[Option], quote: str = "") -> Iterator[tuple[lis
     unset = [_word_for(each, quote) for each in (*resuming, *loading) if not each.value]
     paths = [word for word in unset if CHECKPOINT in word][:1]
     for word, is_set in words:
-        yield [word], is_set and CHECKPOINT in word
+        yield ResumeOption(words=[word], is_set=is_set and CHECKPOINT in word)
         if CHECKPOINT not in word and paths:  # a switch, beside an option for the path
-            yield [word, *paths], False
+            yield ResumeOption(words=[word, *paths])
+    if paths and not resuming:
+        yield ResumeOption(words=paths, is_guess=True)
 
 
 def note(options: Iterable[Option], quote: str = "", at_front: bool = False) -> None:
     if _script and not process.plan.side_run:
-        for words, is_set in ways_among(options, quote):
-            process.emit(ResumeOption(_script[0], words, at_front, is_set=is_set))
+        for way in ways_among(options, quote):
+            way.script, way.at_front = _script[0], at_front
+            process.emit(way)
 
 
 def _parse(real: Call, parser: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -111,7 +114,7 @@ def _on_start(name: str, path: str) -> None:
     if option is not None and option.script == name:
         at = 1 if option.at_front else len(sys.argv)
         sys.argv[at:at] = option.words
-        process.emit(ResumeOption(name, option.words))
+        process.emit(ResumeOption(name, option.words, is_guess=option.is_guess))
     elif path:
         note(_in_source(path))
 

@@ -36,6 +36,8 @@ def note(operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Any], resu
         hooks.note_draw(operator.name)
     if plan.shape_only or plan.side_run or operator.is_collective or "empty" in operator.name:
         return
+    if counters.loaders_running or process.is_loading_in_this_thread():
+        return  # it shows as data, where the batch is known
     if any(tensor.requires_grad for tensor in inputs) and torch.is_grad_enabled():
         if len(_lines) > _MOST_LINES:
             _lines.clear()
@@ -88,6 +90,9 @@ def _cause_in(tensor: Any, operator: Operator, is_overwritten: bool) -> MadeBy |
         return known if value else None
     arrived = _made_here(operator, tensor, value)
     arrived.how = "weight" if isinstance(tensor, torch.nn.Parameter) else "data"
+    if arrived.how == "data" and tensor.shape[:1] == (len(arrived.indexes),):
+        is_sound = tensor.detach().isfinite().reshape(len(tensor), -1).all(1).tolist()
+        arrived.indexes = [index for index, ok in zip(arrived.indexes, is_sound) if not ok]
     return arrived
 
 

@@ -95,9 +95,10 @@ def _backward(real: Call, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     if not _is_watching() or "backward" in _inside:
         return real(tensors, *args, **kwargs)
     with _watching():
-        losses.before_backward(tensors, gradients.before_backward())
+        was_last_discarded = gradients.before_backward()
+        losses.before_backward(tensors, was_last_discarded)
+        standstill.before_backward(was_last_discarded)
         modes.before_backward()
-        standstill.before_backward()
     with _within("backward"):
         result = real(tensors, *args, **kwargs)
     with _watching():

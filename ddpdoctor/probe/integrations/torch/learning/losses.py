@@ -26,17 +26,17 @@ class Losses:
         self.has_scaler = False
         # The latest loss that went through a scaler, and that scaler's state.
         self._unscaled: Any = None
-        self._scaler: tuple[float, int] | None = None
+        self.scaler_state: tuple[float, int] | None = None
         self._has_reported = self._is_unapplied = self._has_ruined = False
 
     def note_scaling(self, scaler: Any, loss: Any) -> None:
         if scaler.is_enabled():
             self.has_scaler, self._unscaled = True, loss
             if not progress.has_made_up_values:
-                self._scaler = scaler.get_scale(), scaler._get_growth_tracker()
+                self.scaler_state = scaler.get_scale(), scaler._get_growth_tracker()
 
     def before_backward(self, outputs: Any, was_last_discarded: bool) -> None:
-        record = Backward(counters.steps, frames.caller(), scaler=self._scaler)
+        record = Backward(counters.steps, frames.caller(), scaler=self.scaler_state)
         given, self._unscaled = outputs if self._unscaled is None else self._unscaled, None
         loss = local(given[0] if isinstance(given, (list, tuple)) and given else given)
         self._is_unapplied &= not was_last_discarded

@@ -19,17 +19,21 @@ from .reading import held_by, is_readable, local, rates_of, stamp
 from .schedules import schedules
 
 _FEWEST = 3
+# A scaler halves its factor at each overflow. Gradients that overflow at this one always will.
+_HOPELESS_SCALE = 2.0**-8
 
 
 class StandstillWatch:
     def __init__(self) -> None:
         self._has_moved = self._had_gradient = False
         self._before: list[int] = []
+        self._discarded = 0
         self._rates: set[tuple[float, ...]] = set()
         self._place: Frame | None = None
         self._at_first_backward: dict[int, Any] = {}
 
-    def before_backward(self) -> None:
+    def before_backward(self, was_last_discarded: bool) -> None:
+        self._discarded += was_last_discarded
         if not counters.backwards:
             self._at_first_backward = _stamps()
 
@@ -53,7 +57,10 @@ class StandstillWatch:
 
     def _why(self) -> Standstill | None:
         if not counters.steps:
-            is_long = counters.backwards > LONGEST_ACCUMULATION or not progress.cut_training
+            if losses.scaler_state and losses.scaler_state[0] < _HOPELESS_SCALE:
+                return "skipped"
+            is_long = counters.backwards > LONGEST_ACCUMULATION or not progress.training_skips
+            is_long |= self._discarded >= _FEWEST  # so it is no accumulation
             is_same = self._at_first_backward and self._at_first_backward == _stamps()
             is_stuck = is_long and is_same and not losses.has_scaler
             return "no-step" if is_stuck and counters.backwards >= _FEWEST else None

@@ -28,7 +28,7 @@ class States:
     def __init__(self) -> None:
         # The optimizers since the last save, and their parameters, by id.
         self._recorded: set[int] = set()
-        self._count = 0
+        self._count = self._skips_at_save = 0
         self._has_loaded = False
 
     def note_load(self) -> None:
@@ -39,7 +39,7 @@ class States:
         self._recorded.discard(id(optimizer))
 
     def note_save(self) -> None:
-        self._recorded, self._count = set(), 0
+        self._recorded, self._count, self._skips_at_save = set(), 0, progress.training_skips
 
     def before_step(self, optimizer: Any) -> None:
         if id(optimizer) in self._recorded or self._count >= _OPTIMIZERS:
@@ -65,6 +65,7 @@ class States:
                 {} if self._count else _sampled(_spread(_followers(), _TENSORS)),
                 schedules.of(optimizer),
                 self._has_loaded,
+                progress.training_skips > self._skips_at_save,
             )
         )
         self._recorded |= {id(optimizer), *map(id, held)}
