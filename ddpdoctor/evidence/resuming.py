@@ -26,7 +26,7 @@ class ResumeOption(ScriptRecord):
     at_front: bool = False
     # Or a trainer's call, as people write it.
     call: str = ""
-    # The launch line or a default gives it a value already.
+    # The launch line or a default gives it a value already; or the script's call names it.
     is_set: bool = False
     # It takes a checkpoint, and nothing says that this is to resume from.
     is_guess: bool = False
@@ -44,7 +44,7 @@ class ResumedWith(ScriptRecord):
     """What the second run was given."""
 
     text: str
-    # "option" and "guess" were found in the script; ddpdoctor made the "call" in its place.
+    # "option" and "guess" were found in the script. A "call" got an argument that it never has.
     how: Literal["plain", "given", "option", "guess", "call"]
     # The time at which its files were kept; None for those that the finished run left.
     kept_at: float | None

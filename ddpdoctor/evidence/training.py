@@ -20,6 +20,8 @@ class Count(Value):
     name: str
     value: int
     stride: int
+    # Such a one may count for this process only.
+    is_hand_kept: bool = False
 
 
 @dataclass

@@ -130,8 +130,9 @@ class Resuming(Examination):
         resumed = self._side_attempt(plan, target, files)
         made_up_values.attribute(resumed, resumed)
         said = ResumedWith(text, "given", files.kept_at)
-        if applied := resumed.of(ResumeOption):
-            said.how = "call" if applied[0].call else "guess" if applied[0].is_guess else "option"
+        if applied := next(iter(resumed.of(ResumeOption)), None):
+            is_ours = applied.call and not applied.is_set
+            said.how = "call" if is_ours else "guess" if applied.is_guess else "option"
         elif not used.arguments:
             said.text, said.how = "", "plain"
         resumed.records.append(said)

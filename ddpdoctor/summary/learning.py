@@ -43,7 +43,7 @@ def steps(evidence: Evidence) -> list[dict[str, Any]]:
 def _course(values: list[float | None]) -> str:
     """A few of them, evenly spread, with the first and the last."""
     if len(set(values)) == 1:
-        return f"{values[0]:.3g} throughout"
+        return f"{values[0]:.3g}" + " throughout" * (len(values) > 1)
     count = min(_SHOWN, len(values))
     picked = [values[round(n * (len(values) - 1) / (count - 1))] for n in range(count)]
     return " ".join("-" if value is None else f"{value:.3g}" for value in picked)

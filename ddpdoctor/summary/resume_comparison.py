@@ -187,11 +187,17 @@ def _turns_behind(count: Three[Count]) -> int:
     return (count.unbroken.value - count.resumed.value) // (count.unbroken.stride or 1)
 
 
+def _turns_made(count: Three[Count]) -> int:
+    return (count.unbroken.value - count.initial.value) // (count.unbroken.stride or 1)
+
+
 def _is_at_start(count: Three[Count]) -> bool:
     return count.resumed.value == count.initial.value
 
 
 def _step_count(counts: list[Three[Count]], may_be_derived: bool) -> Iterator[Compared]:
+    if counts and not _is_at_start(max(counts, key=_turns_made)):
+        counts = [c for c in counts if not (c.resumed.is_hand_kept and _is_at_start(c))]
     differing = sorted(filter(_turns_behind, counts), key=_turns_behind)
     if not differing:
         yield from [Compared("step count", "same")] * bool(counts)
@@ -233,9 +239,9 @@ def _data(passes: Three[list[Backward]], counts: list[Three[Count]]) -> Iterator
         return
     batches = then.batch.number - 1 if then.batch else len(earlier)
     if then.after_jump and counts:  # the real job has made as many turns as its counter says
-        batches = max(
-            (c.unbroken.value - c.initial.value) // (c.unbroken.stride or 1) for c in counts
-        )
+        count = max(counts, key=_turns_made)
+        turn = [each for each in unbroken if count.unbroken in each.counts.values()]
+        batches = _turns_made(count) * len({b.batch.digest if b.batch else b.fed for b in turn})
         batches %= (then.batch and then.batch.length) or batches + 1
     is_between_epochs = then.begins_epoch or batches == 0
     if not _is_replay(earlier, resumed):

@@ -27,7 +27,7 @@ def describe(record: Backward) -> None:
             name = next(iter(loop.site.variables), "its loop")
             record.counts[loop.site.id] = Count(name, loop.first + loop.position, 1)
     for site, known in counting.hand_kept.items():
-        record.counts[site] = Count(SITES[site].text, known.value, known.stride)
+        record.counts[site] = Count(SITES[site].text, known.value, known.stride, True)
     pairs = zip(loops.active, loops.active[1:])
     record.begins_epoch = any(outer.is_over_epochs and not inner.position for outer, inner in pairs)
     record.after_cut, record.after_jump = progress.training_skips > 0, progress.has_jumped

@@ -78,13 +78,19 @@ def note(options: Iterable[Option], quote: str = "", at_front: bool = False) -> 
             process.emit(way)
 
 
+def _value_of(action: argparse.Action, parsed: Any) -> Any:
+    """One that may stand alone, as True, takes a path too."""
+    value = getattr(parsed, action.dest, None)
+    return (value or None) if action.nargs == "?" and action.type in (None, str) else value
+
+
 def _parse(real: Call, parser: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = real(parser, *args, **kwargs)
     options = (
         Option(
             action.dest.rpartition(".")[2],
             action.option_strings[0],
-            getattr(result[0], action.dest, None),
+            _value_of(action, result[0]),
             action.nargs != 0,
             action.help or "",
             action.choices if isinstance(action.choices, (list, tuple, set)) else (),
@@ -127,8 +133,8 @@ def call_trainer(name: str, keyword: str, real: Call, args: Any, kwargs: Any) ->
         if not process.plan.side_run:
             process.emit(ResumeOption(words=[CHECKPOINT], call=f"{prefix}{CHECKPOINT})"))
         elif option is not None and option.call.startswith(prefix):
+            process.emit(ResumeOption(call=option.call, is_set=keyword in given.arguments))
             given.arguments[keyword] = option.words[0]
-            process.emit(ResumeOption(call=option.call))
     return real(*given.args, **given.kwargs)
 
 

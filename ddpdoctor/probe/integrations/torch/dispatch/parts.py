@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -78,7 +79,8 @@ def note_model_call(model: Any, args: Args, kwargs: Kwargs) -> None:
     doing.now.begin(None)  # an optimizer may call the model, or may have raised
     with values.unobserved():
         batch = [tensor for tensor in _tensors_among((args, kwargs)) if not tensor.is_nested]
-        shapes = [list(tensor.shape) for tensor in batch if tensor.dim()]
+        # While `torch.jit.trace` runs, a size is a tensor.
+        shapes = [list(map(operator.index, tensor.shape)) for tensor in batch if tensor.dim()]
         _label([t for t in batch if not isinstance(t, torch.nn.Parameter)], "activations")
     forecast.note_forward(shapes[:_SHAPES_SHOWN], model.training, torch.is_grad_enabled())
 

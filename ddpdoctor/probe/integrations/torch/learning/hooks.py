@@ -60,7 +60,10 @@ def _watching() -> Iterator[None]:
 def _call(real: Call, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if rewriting.is_being_compiled() or not _is_watching() or "backward" in _inside:
         return real(layer, *args, **kwargs)
-    has_gradients = sys.modules["torch"].is_grad_enabled()
+    torch = sys.modules["torch"]
+    if torch.jit.is_tracing():  # for a picture or an export; even sizes are tensors then
+        return real(layer, *args, **kwargs)
+    has_gradients = torch.is_grad_enabled()
     if has_gradients:
         models.note_run(layer)
         modes.note_layer(layer)

@@ -25,7 +25,7 @@ _HOPELESS_SCALE = 2.0**-8
 
 class StandstillWatch:
     def __init__(self) -> None:
-        self._has_moved = self._had_gradient = False
+        self._has_moved = self._had_gradient = self._is_as_at_first = False
         self._before: list[int] = []
         self._discarded = 0
         self._rates: set[tuple[float, ...]] = set()
@@ -36,6 +36,8 @@ class StandstillWatch:
         self._discarded += was_last_discarded
         if not counters.backwards:
             self._at_first_backward = _stamps()
+        elif not counters.steps:  # the optimizer may be gone by the script's end
+            self._is_as_at_first = bool(self._at_first_backward == _stamps() != {})
 
     def before_step(self, optimizer: Any) -> None:
         if not self._has_moved:
@@ -61,8 +63,7 @@ class StandstillWatch:
                 return "skipped"
             is_long = counters.backwards > LONGEST_ACCUMULATION or not progress.training_skips
             is_long |= self._discarded >= _FEWEST  # so it is no accumulation
-            is_same = self._at_first_backward and self._at_first_backward == _stamps()
-            is_stuck = is_long and is_same and not losses.has_scaler
+            is_stuck = is_long and self._is_as_at_first and not losses.has_scaler
             return "no-step" if is_stuck and counters.backwards >= _FEWEST else None
         if self._has_moved or counters.steps < _FEWEST or not self._rates:
             return None
