@@ -19,8 +19,10 @@ _FEWEST_BATCHES = 4
 
 
 def duplicates(evidence: Evidence) -> Iterator[Finding]:
+    if any(view.facts.iterated and evidence.trains_on(view) for view in evidence.loaders):
+        return
     for passes in grouped(evidence.of(Backward), lambda each: each.script_stage).values():
-        if any(each.batch for each in passes) or any(map(evidence.trains_on, evidence.loaders)):
+        if any(each.batch for each in passes):
             continue
         by_rank = grouped(sorted(passes, key=lambda each: each.rank), lambda each: each.rank)
         ours, *others = by_rank.values()

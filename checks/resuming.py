@@ -44,8 +44,8 @@ def _circumstances(evidence: Evidence, read: FileUse) -> list[tuple[str, str]]:
     return details + [("run with", used.text)] * bool(used.text)
 
 
-def _exact_fix(evidence: Evidence, read: FileUse, failure: Failure) -> str:
-    """Empty unless what the job saved, or the error, says which object or key it is."""
+def _exact_fix(evidence: Evidence, read: FileUse, failure: Failure, general: str) -> str:
+    """Where what the job saved, or the error, says which object or key it is."""
     saves = evidence.of(Contents)
     saves = [each for each in saves if each.path == read.path] or saves
     objects = {kind: path for each in saves for kind, path in each.objects.items()}
@@ -64,10 +64,10 @@ def _exact_fix(evidence: Evidence, read: FileUse, failure: Failure) -> str:
     }
     wanted, held = first.get("Missing", ""), first.get("Unexpected", "")
     if wanted and held:
-        return f"The model wants {wanted}, and the file has {held}. Save and load the same object."
+        return f"The model wants {wanted}, and the file has {held}. {general}"
     if wanted or held:
-        return f"Only the {'model' if wanted else 'file'} has {wanted or held}. Build both alike."
-    return ""
+        return f"Only the {'model' if wanted else 'file'} has {wanted or held}. {general}"
+    return general
 
 
 def _hang_on_resuming(evidence: Evidence) -> Iterator[Finding]:
@@ -119,7 +119,7 @@ def resume_failure(evidence: Evidence) -> Iterator[Finding]:
             why = "the script does not resume by itself" if used.how == "call" else why
             finding.details.append(("but", why))
         with_cause(finding, failure)
-        finding.fix.summary = _exact_fix(evidence, read, failure) or finding.fix.summary
+        finding.fix.summary = _exact_fix(evidence, read, failure, finding.fix.summary)
         yield finding
 
 

@@ -48,6 +48,8 @@ class ResumedWith(ScriptRecord):
     how: Literal["plain", "given", "option", "guess", "call"]
     # The time at which its files were kept; None for those that the finished run left.
     kept_at: float | None
+    # The script did not choose the file itself.
+    names_file: bool = False
 
 
 @dataclass
@@ -58,6 +60,7 @@ class Contents(ScriptRecord):
     keys: list[str]
     # The types that are no plain data, each with the first place in it that holds one.
     objects: dict[str, str]
+    has_optimizer: bool = False
 
 
 @dataclass

@@ -35,6 +35,10 @@ class Way(NamedTuple):
     def words(self) -> list[str]:
         return self.option.words if self.option else self.arguments
 
+    @property
+    def takes_path(self) -> bool:
+        return any(CHECKPOINT in word for word in self.words)
+
     def with_path(self, path: str) -> Way:
         words = [word.replace(CHECKPOINT, path) for word in self.words]
         if self.option is None:
@@ -110,7 +114,7 @@ class Resuming(Examination):
         written = {*result.end.diverted, *(use.path for use in files.saves)}
         for way in [Way(given)] if given else ways_to_try(result.of(ResumeOption)):
             tried: list[Attempt] = []
-            for path in paths[: 2 if any(CHECKPOINT in word for word in way.words) else 1]:
+            for path in paths[: 2 if way.takes_path else 1]:
                 tried.append(resumed := self._resume(plan, way, path, files))
                 has_read = first_read(resumed.records, written) is not None
                 if resumed.is_cut_off or (has_read and not resumed.crash):
@@ -129,7 +133,7 @@ class Resuming(Examination):
         plan = replace(plan, resume_option=used.option, resumes_midway=files.kept_at is not None)
         resumed = self._side_attempt(plan, target, files)
         made_up_values.attribute(resumed, resumed)
-        said = ResumedWith(text, "given", files.kept_at)
+        said = ResumedWith(text, "given", files.kept_at, way.takes_path)
         if applied := next(iter(resumed.of(ResumeOption)), None):
             is_ours = applied.call and not applied.is_set
             said.how = "call" if is_ours else "guess" if applied.is_guess else "option"

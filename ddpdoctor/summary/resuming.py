@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ..evidence.job import Crash, NotExamined, PeersMadeUp
 from ..evidence.rehearsal import FileUse, LoopEnded
-from ..evidence.resuming import ResumedWith, first_read
+from ..evidence.resuming import Contents, ResumedWith, first_read
 from ..evidence.view import Evidence
 from ..paths import shown
 from .branches import late_branches
@@ -30,11 +30,14 @@ def resumed_with(evidence: Evidence) -> ResumedWith:
 
 def doubt(evidence: Evidence) -> str:
     """Why ddpdoctor's way to resume the job may not be the user's; empty if there is no reason."""
-    how = resumed_with(evidence).how
-    if how == "guess":
+    used = resumed_with(evidence)
+    if used.how == "guess":
         return "that option may not be meant for resuming"
-    is_chosen = how in ("option", "call") and any(late_branches(evidence))
-    return "a branch that did not run may save a fuller checkpoint" * is_chosen
+    is_chosen = used.names_file and used.how in ("option", "call")
+    is_slim = not any(each.has_optimizer for each in evidence.of(Contents))
+    if is_chosen and is_slim and any(late_branches(evidence)):
+        return "a branch that did not run may save a fuller checkpoint"
+    return ""
 
 
 def compared(evidence: Evidence) -> list[Compared]:

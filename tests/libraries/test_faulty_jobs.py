@@ -112,3 +112,11 @@ def test_a_paddle_kernel_that_only_the_gpu_has(job, device, status):
     )
     result = job.check()
     assert (result.status, result.alarms()) == (status, ["script-crash"] * (status == 1))
+
+
+def test_fix_leaves_the_move_to_a_trainer(job):
+    text = (HEALTHY / "transformers_trainer.py").read_text()
+    text = text.replace('"labels": labels}', '"labels": labels.cuda()}')
+    result = run_from_its_launch_line(job, text, "fix", FORK_ONLY)
+    fix = result.finding("device-in-worker")["fix"]
+    assert fix["verified"] and fix["diff"].count("\n+ ") == 1, result

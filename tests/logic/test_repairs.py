@@ -2,7 +2,7 @@
 
 import pytest
 
-from ddpdoctor.repair import lifting, scripts
+from ddpdoctor.repair import lifting, scripts, training
 from ddpdoctor.repair.editing import NoSafePatch, Source
 
 
@@ -32,3 +32,62 @@ def test_tabs_docstrings_and_later_definitions_are_kept():
         "def f(k):\n\treturn g(functools.partial(transform, k))\n\n"
         'if __name__ == "__main__":\n\tf("""\n  a""")\ndef g(h): pass\n'
     )
+
+
+def edited(code, edit, *arguments):
+    """Lines that begin with + are what the edit is to add, and those with - to take out."""
+    before, after = (
+        "".join(line[1:] + "\n" for line in code.split("|") if line[0] != other) for other in "+-"
+    )
+    source = Source("train.py", before.encode())
+    edit(source, *arguments)
+    return source.result().decode(), after
+
+
+@pytest.mark.parametrize(
+    ("code", "line"),
+    [
+        (" for x in xs:|+\topt.zero_grad()| \tf(x).backward()| \topt.step()", 3),
+        (" g.backward()| other.step()|+opt.zero_grad()| a.backward()| b.backward()| opt.step()", 5),
+        (" a.backward()| if n % 4 == 0:|   scaler.step(opt)|+  opt.zero_grad()", 3),
+        (" for x in xs:|  x.backward()|  if n % 4: continue|  opt.step()|+ opt.zero_grad()", 4),
+    ],
+    ids=["plain", "after another loss", "accumulating", "accumulating by continue"],
+)
+def test_gradients_are_cleared_once_for_each_step(code, line):
+    result, expected = edited(code, training.clear_gradients, line, "opt")
+    assert result == expected
+
+
+def test_a_clearing_that_comes_too_early_is_moved():
+    code = " a.backward()|-opt.zero_grad()  # why| opt.step()|+opt.zero_grad()  # why"
+    result, expected = edited(code, training.clear_after_step, 3, "opt")
+    assert result == expected
+
+
+@pytest.mark.parametrize(
+    ("code", "lines"),
+    [
+        (" def f():|  net.eval()|  a = net(x)|  b = 1|+ net.train()|  return a", (2, 3, 0)),
+        (" def f():|  if ema:|   self.net.eval()|  a = net(x)|+ self.net.train()", (3, 4, 0)),
+        (" for n in ns:|  net.eval()|  test(net)|+ net.train()|  train(net)", (2, 3, 4)),
+    ],
+    ids=["before the return", "after the branch", "before the training"],
+)
+def test_train_mode_comes_back_after_the_validation(code, lines):
+    result, expected = edited(code, training.switch_back, *lines)
+    assert result == expected
+
+
+@pytest.mark.parametrize(
+    ("code", "lines"),
+    [
+        (" def f():|  net.eval()|  return net(x)", (2, 3, 0)),
+        (" def f():|  net.eval()", (2, 0, 0)),
+        (" a = net.eval()(x)", (1, 1, 0)),
+    ],
+    ids=["it returns", "it is elsewhere", "no plain call"],
+)
+def test_a_validation_whose_end_is_unclear_gets_no_patch(code, lines):
+    with pytest.raises(NoSafePatch):
+        edited(code, training.switch_back, *lines)

@@ -171,13 +171,14 @@ def _is_in_use(package: str) -> bool:
 @contextlib.contextmanager
 def sampler_counts_kept(loader: Any) -> Iterator[None]:
     """A sampler may count its own passes as epochs, and those of an examination are none."""
-    held = [getattr(sampler, "__dict__", {}) for sampler in samplers(loader)]
-    counts = [{name: n for name, n in each.items() if type(n) is int} for each in held]
+    chain = [sampler for sampler in samplers(loader) if hasattr(sampler, "__dict__")]
+    before = [{**vars(type(sampler)), **vars(sampler)} for sampler in chain]
     try:
         yield
     finally:
-        for attributes, kept in zip(held, counts):
-            attributes.update(kept)
+        for sampler, held in zip(chain, before):
+            now = vars(sampler)
+            now.update({name: n for name, n in held.items() if type(n) is int and name in now})
 
 
 def describe(tracked: TrackedLoader) -> Loader:

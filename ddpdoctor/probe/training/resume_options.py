@@ -78,26 +78,20 @@ def note(options: Iterable[Option], quote: str = "", at_front: bool = False) -> 
             process.emit(way)
 
 
-def _value_of(action: argparse.Action, parsed: Any) -> Any:
-    """One that may stand alone, as True, takes a path too."""
-    value = getattr(parsed, action.dest, None)
-    return (value or None) if action.nargs == "?" and action.type in (None, str) else value
+def _described(action: argparse.Action, parsed: Any) -> Option:
+    spelling, value = max(action.option_strings, key=len), getattr(parsed, action.dest, None)
+    name = spelling[2:].replace("-", "_") if spelling.startswith("--") else action.dest
+    if action.nargs == "?" and action.type in (None, str):  # alone it is True, yet it takes a path
+        value = value or None
+    choices = action.choices if isinstance(action.choices, (list, tuple, set)) else ()
+    name = name.rpartition(".")[2]
+    return Option(name, spelling, value, action.nargs != 0, action.help or "", choices)
 
 
 def _parse(real: Call, parser: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = real(parser, *args, **kwargs)
-    options = (
-        Option(
-            action.dest.rpartition(".")[2],
-            action.option_strings[0],
-            _value_of(action, result[0]),
-            action.nargs != 0,
-            action.help or "",
-            action.choices if isinstance(action.choices, (list, tuple, set)) else (),
-        )
-        for action in parser._actions
-        if action.option_strings and action.const is not False
-    )
+    actions = (each for each in parser._actions if each.option_strings and each.const is not False)
+    options = (_described(action, result[0]) for action in actions)
     takes_rest = any(a.nargs in (argparse.REMAINDER, argparse.PARSER) for a in parser._actions)
     note(options, at_front=takes_rest)
     return result

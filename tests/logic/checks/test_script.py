@@ -177,7 +177,10 @@ class TestResumeFailure(CheckExamples):
 
     def test_passes_a_job_that_resumes(self):
         report = self.assert_passes(resumed([READ, Stepped(1), Finished("end")]))
-        assert ("resumed", "from last.pt") in report.run and report.not_examined == []
+        assert ("resumed", "from last.pt") in report.run
+        assert [gap.what for gap in report.not_examined] == [
+            "whether the resumed job is the same job"
+        ]
 
     @pytest.mark.parametrize(
         ("second_run", "epochs", "why"),

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 from collections import Counter, OrderedDict, deque
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from .....evidence.resuming import Contents
@@ -17,21 +19,25 @@ _MOST_VALUES, _MOST_KEYS, _MOST_RECORDS = 20_000, 30, 100
 _noted: list[str] = []
 
 
-def _refused_types(saved: Any) -> dict[str, str]:
+def _within(saved: Any) -> Iterator[tuple[str, Any]]:
+    """The nearest first, each with the way to it."""
+    waiting = deque([("checkpoint", saved)])
+    while waiting:
+        path, value = waiting.popleft()
+        yield path, value
+        if type(value) in _CONTAINERS:
+            waiting += ((path + step, part) for step, part in values.parts(value, 1000) or ())
+
+
+def _refused_types(parts: list[tuple[str, Any]]) -> dict[str, str]:
     """By what `weights_only` allows in this torch."""
     unpickler = sys.modules["torch"]._weights_only_unpickler
     allowed = {*unpickler._get_allowed_globals().values(), *_CONTAINERS, *values.SCALARS}
     allowed.update(getattr(unpickler, "_get_user_allowed_globals", dict)().values())
     found: dict[str, str] = {}
-    waiting = deque([("checkpoint", saved)])
-    for _ in range(_MOST_VALUES):
-        if not waiting:
-            break
-        path, value = waiting.popleft()
+    for path, value in parts:
         if type(value) not in allowed:
             found.setdefault(values.type_name(value), path)
-        elif type(value) in _CONTAINERS:
-            waiting += ((path + step, part) for step, part in values.parts(value, 1000) or ())
     return found
 
 
@@ -41,4 +47,6 @@ def note_save(saved: Any, file: Any) -> None:
     if len(_noted) < _MOST_RECORDS and not process.plan.side_run:
         _noted.append(path)
         keys = [key for key in saved if isinstance(key, str)] if isinstance(saved, dict) else []
-        process.emit(Contents(path, keys[:_MOST_KEYS], _refused_types(saved)))
+        parts = list(islice(_within(saved), _MOST_VALUES))
+        has_optimizer = any(type(value) is dict and "param_groups" in value for _, value in parts)
+        process.emit(Contents(path, keys[:_MOST_KEYS], _refused_types(parts), has_optimizer))

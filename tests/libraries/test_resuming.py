@@ -1,0 +1,59 @@
+"""Trainers and command-line libraries are told to resume in their own ways."""
+
+import pytest
+
+from ..support import FORK_ONLY
+from .jobs import HEALTHY, run_from_its_launch_line
+
+LOOP = """
+def train(path):
+    model, first = torch.nn.Linear(2, 1), 0
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    if path:
+        weights, first = torch.load(path)
+        model.load_state_dict(weights)
+    for step in range(first, 10_000):
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 1000 == 999:
+            torch.save((model.state_dict(), step + 1), "step=last.pt")
+"""
+PARSERS = {
+    "--resume-from=step=last.pt": """
+import click
+click.command()(click.option("--resume-from")(lambda resume_from: train(resume_from)))()
+""",
+    "--resume=step=last.pt": """
+import typer
+def main(resume: str = ""):
+    train(resume)
+typer.run(main)
+""",
+    "run.resume=": """
+import hydra
+hydra.core.config_store.ConfigStore.instance().store("job", {"run": {"resume": None}})
+hydra.main(None, "job", "1.3")(lambda settings: train(settings.run.resume))()
+""",
+}
+
+
+@pytest.mark.parametrize("words", PARSERS)
+def test_an_option(job, words):
+    result = job.script(LOOP + PARSERS[words]).rehearse()
+    result.assert_passes()
+    resumed = result.report["run"]["resumed"]
+    assert words in resumed and "as in the unbroken run: weights" in resumed, result
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("lightning_ddp", "trainer.fit(ckpt_path="),
+        ("transformers_trainer", "trainer.train(resume_from_checkpoint="),
+    ],
+)
+def test_a_trainer(job, name, call):
+    text, options = (HEALTHY / f"{name}.py").read_text(), (*FORK_ONLY, "--workers", "0")
+    resumed = run_from_its_launch_line(job, text, "rehearse", options).report["run"]["resumed"]
+    assert call in resumed and "weights, optimizer state, learning rate" in resumed

@@ -1,0 +1,79 @@
+"""A rehearsal finds how the job resumes, and compares what it then does."""
+
+import pytest
+
+from ..support import text_of
+
+JOB = """
+import argparse, time
+
+torch.manual_seed(0)
+model, first = torch.nn.Linear(2, 1), 0
+optimizer = torch.optim.Adam(model.parameters())
+scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=50)
+parts = dict(model=model, optimizer=optimizer, scheduler=scheduler)
+parser = argparse.ArgumentParser()
+parser.add_argument({option})
+path = parser.parse_args().path
+if path:
+    saved = torch.load(path)
+    assert "first" in saved, "it is finished"
+    for name in {restored}:
+        parts[name].load_state_dict(saved[name])
+    torch.set_rng_state(saved["generator"])
+    first = saved["first"]
+folder = f"run {{time.time_ns()}}"
+os.mkdir(folder)
+for step in range(first, 100_000):
+    model(torch.randn(4, 2)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    scheduler.step()
+    if step % 1000 == 999:
+        state = {{name: part.state_dict() for name, part in parts.items()}}
+        state.update(first=step + 1, generator=torch.get_rng_state(), extra={extra})
+        torch.save(model.state_dict(), f"{{folder}}/weights.pt")
+        torch.save(state, f"{{folder}}/last.pt")
+torch.save({{"model": model.state_dict()}}, f"{{folder}}/last.pt")
+"""
+ALL = "weights, optimizer state, learning rate, step count, data"
+
+
+def script(option='"--resume", dest="path"', restored="parts", extra="None"):
+    return JOB.format(option=option, restored=restored, extra=extra)
+
+
+@pytest.mark.parametrize(
+    ("option", "options"),
+    [
+        ('"--resume", dest="path"', []),
+        ('"--resume", dest="path", nargs="?", const=True, default=False', []),
+        ('"--go-on", dest="path"', ["--resume-args", "--go-on {checkpoint}"]),
+    ],
+)
+def test_the_same_job_from_a_file_that_its_end_overwrites(job, option, options):
+    result = job.script(script(option)).rehearse(*options)
+    result.assert_passes()
+    used, compared = result.report["run"]["resumed"].splitlines()
+    assert used.count("/last.pt") == 2 and compared.endswith(ALL) and not result.findings(), result
+
+
+@pytest.mark.parametrize("values", ["--no-shape-only", "--shape-only"])
+def test_what_is_lost(job, values):
+    result = job.script(script(restored='["model"]')).rehearse(values)
+    finding = result.finding("resume-differs")
+    assert finding["evidence"]["lost"] == ["optimizer state", "learning rate"], result
+    assert "the warm-up starts again" in text_of(finding)
+
+
+def test_the_object_that_is_refused(job):
+    result = job.script(script(extra="[1, parser.parse_args()]")).rehearse()
+    fix = result.finding("resume-failure")["fix"]["summary"]
+    assert "checkpoint['extra'][1] (argparse.Namespace)" in fix and result.status == 1, result
+
+
+def test_arguments_that_name_a_file_from_the_end(job):
+    text = script() + 'torch.save(state, "final.pt")'
+    result = job.script(text).rehearse("--resume-args=--resume=final.pt")
+    result.assert_passes()
+    assert result.report["run"]["resumed"] == "from final.pt, with --resume=final.pt", result
