@@ -1,5 +1,7 @@
 """Trainers and command-line libraries are told to resume in their own ways."""
 
+import re
+
 import pytest
 
 from ..support import FORK_ONLY
@@ -55,5 +57,8 @@ def test_an_option(job, words):
 )
 def test_a_trainer(job, name, call):
     text, options = (HEALTHY / f"{name}.py").read_text(), (*FORK_ONLY, "--workers", "0")
+    text, count = re.subn(r"(, )?(ckpt_path|resume_from_checkpoint)=.*\)", ")", text)
+    assert count == 1
     resumed = run_from_its_launch_line(job, text, "rehearse", options).report["run"]["resumed"]
     assert call in resumed and "weights, optimizer state, learning rate" in resumed
+    assert "which the script does not pass itself" in resumed

@@ -29,7 +29,7 @@ def _run_click_command(real: Call, command: Any, context: Any, /) -> Any:
             value=context.params.get(each.name),
             takes_value=not each.is_flag,
             help=each.help or "",
-            choices=getattr(each.type, "choices", ()),
+            choices=getattr(getattr(each, "type", None), "choices", ()),
         )
         for each in command.params
         if each.param_type_name == "option" and each.name
@@ -37,7 +37,9 @@ def _run_click_command(real: Call, command: Any, context: Any, /) -> Any:
     return real(command, context)
 
 
-def _settings_in(settings: dict[Any, Any], prefix: str = "") -> Iterator[Option]:
+def _settings_in(settings: Any, prefix: str = "") -> Iterator[Option]:
+    if not prefix:
+        settings = sys.modules["omegaconf"].OmegaConf.to_container(settings, resolve=False)
     for key, value in settings.items():
         if isinstance(value, dict):
             yield from _settings_in(value, f"{prefix}{key}.") if key != "hydra" else ()
@@ -46,10 +48,8 @@ def _settings_in(settings: dict[Any, Any], prefix: str = "") -> Iterator[Option]
 
 
 def _run_hydra_job(real: Call, /, *args: Any, **kwargs: Any) -> Any:
-    if "config" in kwargs:
-        settings = sys.modules["omegaconf"].OmegaConf.to_container(kwargs["config"], resolve=False)
-        # The name of a checkpoint often has an equals sign.
-        resume_options.note(_settings_in(settings), quote="'")
+    # The name of a checkpoint often has an equals sign.
+    resume_options.note(_settings_in(kwargs.get("config")), quote="'")
     return real(*args, **kwargs)
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import ast
+import contextlib
 import inspect
 import re
 import sys
@@ -72,7 +73,10 @@ def ways_among(options: Iterable[Option], quote: str = "") -> Iterator[ResumeOpt
 
 
 def note(options: Iterable[Option], quote: str = "", at_front: bool = False) -> None:
-    if _script and not process.plan.side_run:
+    """`options` is lazy. A parser that is not built as expected must not fail the job."""
+    if not _script or process.plan.side_run:
+        return
+    with contextlib.suppress(Exception):
         for way in ways_among(options, quote):
             way.script, way.at_front = _script[0], at_front
             process.emit(way)
