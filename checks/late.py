@@ -95,7 +95,7 @@ def _schedulers_that_run_out(evidence: Evidence) -> Iterator[Finding]:
             continue
         details = [
             ("error", end.error),
-            ("seen", f"a copy of it was stepped ahead; the job calls it {end.calls:,} times"),
+            ("seen", f"it was stepped ahead in a fork; the job calls it {end.calls:,} times"),
         ]
         details += [("built at", place_text(end.built_at))] if end.built_at else []
         if not end.is_certain:

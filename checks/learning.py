@@ -86,12 +86,16 @@ def stale_gradients(evidence: Evidence) -> Iterator[Finding]:
         if record.kind == "cleared":
             title = "gradients are cleared before the step, so it learns nothing"
             fix.summary = "Clear them after the step, not between the backward pass and the step."
+        elif record.has_others_gradients:
+            summary = "Clear them just before this step's own loss: another loss adds to them too."
+            fix = Fix(summary, f"{optimizer}.zero_grad()\nloss.backward()\n{optimizer}.step()")
         seen = f"in {record.wrong} of {counted(record.steps, 'step')}, for {_some(record.names)}"
         details = [("seen", seen)]
         details += (
             [("backward", place_text(record.backward_place))] if record.backward_place else []
         )
-        facts = {"kind": record.kind, "names": record.names, "optimizer": record.variable}
+        facts: dict[str, object] = {"kind": record.kind, "names": record.names}
+        facts.update(optimizer=record.variable, has_others_gradients=record.has_others_gradients)
         yield Finding("warning", title, record.place, fix, details, facts, cause=str(record.place))
 
 
@@ -148,7 +152,9 @@ def trains_in_eval_mode(evidence: Evidence) -> Iterator[Finding]:
         details += [("trains at", place_text(place)) for place in record.training[-1:]]
         details.append(("effect", "dropout is off, and batch norm's statistics no longer move"))
         if not record.had_trained:
-            details.append(("but", "they never trained in train mode, so this may be meant"))
+            details.append(
+                ("but", "this optimizer never had them in train mode, so it may be meant")
+            )
         yield Finding(
             "warning" if record.had_trained else "note",
             "after a validation, the job trains on in eval mode",

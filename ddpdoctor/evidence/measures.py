@@ -86,6 +86,8 @@ class Fingerprint(Value):
     index: int
     fields: list[int | None]
     files: list[str]
+    # Of the fields that list ids or words: digests without their order. Else 0.
+    bags: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -131,4 +133,5 @@ class Inspected(Record):
             for ours, theirs in pairs
             for position, both in enumerate(zip(ours.fields, theirs.fields))
             if ours.files == theirs.files and None not in both and both[0] != both[1]
+            if not any(a and a == b for a, b in [*zip(ours.bags, theirs.bags)][position:][:1])
         ]

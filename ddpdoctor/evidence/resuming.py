@@ -71,6 +71,7 @@ class Schedule(Value):
     count: int
     count_at_save: int
     ahead: list[float]
+    goes_by: Literal["count", "argument", "metric"] = "count"
 
 
 @dataclass
@@ -84,7 +85,7 @@ class StateAtStep(ScriptRecord):
     stateful: int
     weights: dict[str, list[float]]
     moments: dict[str, list[float]]
-    # Parameters that are in no optimizer, such as those of an average.
+    # Parameters that are in no optimizer, such as those of an average; and layers' counts.
     followers: dict[str, list[float]]
     schedules: list[Schedule]
     # A state dict has been loaded into some model.

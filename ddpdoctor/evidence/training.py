@@ -111,6 +111,8 @@ class StaleGradients(ScriptRecord):
     backward_place: Frame | None
     # The job's name for the optimizer at that line, if it has one.
     variable: str
+    # The loss of another optimizer's step adds to them too, as in a GAN.
+    has_others_gradients: bool = False
 
 
 @dataclass
@@ -144,7 +146,8 @@ class LeftInEvalMode(ScriptRecord):
     had_trained: bool
     # No layer of the model was in eval mode before, so `train()` puts all back as it was.
     was_all_training: bool
-    # The last line of the function with `eval()` at which the validation ran the model, or 0.
+    # The last line of the function with `eval()` at which the validation ran the model; 0 if
+    # it ran the model from elsewhere too.
     validates_to: int = 0
 
 

@@ -38,6 +38,8 @@ def edit(project: Project, finding: Finding, report: Report) -> None:
     elif check == "missing-set-epoch" and "sampler" in evidence:
         scripts.call_set_epoch(project.source(place.file), place.line, evidence["sampler"])
     elif check == "stale-gradients":
+        if evidence["has_others_gradients"]:
+            raise NoSafePatch("only you know which backward passes belong to this step")
         mend = training.clear_gradients if kind == "carried" else training.clear_after_step
         mend(project.source(place.file), place.line, evidence["optimizer"])
     elif check == "trains-in-eval-mode":

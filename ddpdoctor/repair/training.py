@@ -32,36 +32,17 @@ def _calls(source: Source, statement: Any, method: str) -> bool:
     return any(function.endswith(f".{method}") for function in functions)
 
 
-def _since_last_step(source: Source, step: Any) -> list[Any]:
-    body = _neighbours(source, step)
-    before = list(body[: body.index(step)])
-    steps = [n for n, statement in enumerate(before) if _calls(source, statement, "step")]
-    passes = [n for n, statement in enumerate(before) if _calls(source, statement, "backward")]
-    # A step that comes after the last backward pass works on the same gradients as this one.
-    return before[max((n + 1 for n in steps if passes and n < passes[-1]), default=0) :]
-
-
 def clear_gradients(source: Source, line: int, optimizer: str) -> None:
-    """Before the step's first backward pass: in a GAN, the other loss leaves gradients too."""
     step, _ = _statement_calling(source, line, "step")
     if not optimizer:
         raise NoSafePatch("the optimizer has no name at that line")
-    before = _since_last_step(source, step)
-    first = next((each for each in before if _calls(source, each, "backward")), None)
-    is_accumulating = any(True for each in before for _ in descendants(each, cst.Continue))
-
-    def clearing() -> list[Any]:
-        return source.statements(f"{optimizer}.zero_grad()")
-
-    if first is None or is_accumulating:
-        source.insert_after(step, clearing)
-    else:
-        source.insert_before(first, clearing)
+    source.insert_after(step, lambda: source.statements(f"{optimizer}.zero_grad()"))
 
 
 def clear_after_step(source: Source, line: int, optimizer: str) -> None:
     step, _ = _statement_calling(source, line, "step")
-    before = _since_last_step(source, step)
+    body = _neighbours(source, step)
+    before = body[: body.index(step)]
     passes = [n for n, statement in enumerate(before) if _calls(source, statement, "backward")]
     pattern = rf"(?m)^({re.escape(optimizer)}|\w+)\.zero_grad\("
     early = [
@@ -80,7 +61,7 @@ def switch_back(source: Source, line: int, validates_to: int, trains_at: int) ->
     """The lines are of the function that calls `eval()`; 0 where that has none."""
     switch, function = _statement_calling(source, line, "eval")
     if not validates_to:
-        raise NoSafePatch("the validation is not in the function that calls eval()")
+        raise NoSafePatch("the validation goes on outside the function that calls eval()")
     last = source.at_line(validates_to, cst.BaseStatement)
     outwards = [switch, *source.around(switch, cst.BaseStatement)]
     bodies = (_neighbours(source, statement) for statement in outwards)

@@ -11,7 +11,7 @@ from ..evidence.collective_matcher import CollectiveMatcher
 from ..evidence.full_size import TooLarge
 from ..evidence.job import PeersMadeUp
 from ..evidence.rehearsal import FileUse, SideRun, Stepped
-from ..evidence.resuming import CHECKPOINT, ResumedWith, ResumeOption, first_read
+from ..evidence.resuming import CHECKPOINT, Contents, ResumedWith, ResumeOption, first_read
 from ..paths import shown
 from ..protocol.plan import Plan, RunFolder
 from . import checkpoints, made_up_values
@@ -20,7 +20,7 @@ from .examination import Examination
 from .kept_files import KeptFiles
 from .target import Target
 
-_MOST_OPTIONS = 3
+_MOST_OPTIONS, _MOST_OTHER_FILES = 3, 2
 # A file that is smaller than this share of the largest lacks something, such as the optimizer.
 _NEARLY_AS_LARGE = 0.9
 
@@ -58,15 +58,34 @@ def ways_to_try(options: list[ResumeOption]) -> list[Way]:
     return [Way([])] * is_set + own + (calls or [Way([])] * (not is_set) + guesses)
 
 
-def paths_to_try(saves: list[FileUse], sizes: dict[str, int], step_times: list[float]) -> list[str]:
-    """The latest whole checkpoint and its folder; that first if several files make one."""
-    whole = [use for use in saves if sizes[use.path] >= _NEARLY_AS_LARGE * max(sizes.values())]
+def with_optimizer(saves: list[FileUse], contents: list[Contents]) -> list[FileUse]:
+    """What went to a path that is gone, or to memory, belongs to the file that came next."""
+    kept = {use.path for use in saves}
+
+    def holds_one(use: FileUse) -> bool:
+        own = (each for each in contents if each.path == use.path or each.path not in kept)
+        earlier = [each for each in own if each.pid == use.pid and each.time < use.time]
+        return any(each.has_optimizer for each in earlier[-1:])
+
+    return [use for use in saves if holds_one(use)]
+
+
+def paths_to_try(
+    saves: list[FileUse], full: list[FileUse], sizes: dict[str, int], step_times: list[float]
+) -> list[str]:
+    """The latest whole checkpoint and its folder, that first if it has parts; then other kinds."""
+    largest = max(sizes[use.path] for use in full or saves)
+    whole = [use for use in full or saves if sizes[use.path] >= _NEARLY_AS_LARGE * largest]
     since = max((time for time in step_times if time < whole[-1].time), default=0.0)
-    path = next(use.path for use in whole if use.time > since)
-    folder = os.path.dirname(path)
+    best = next(use for use in whole if use.time > since)
+    path, folder = best.path, os.path.dirname(best.path)
     beside = {use.path for use in saves if use.time > since and os.path.dirname(use.path) == folder}
-    has_parts = any(sizes[each] < _NEARLY_AS_LARGE * sizes[path] for each in beside)
-    return [folder, path] if has_parts and len(beside) > 2 else [path, folder]
+    has_parts = len(beside) > 2 and any(sizes[each] < _NEARLY_AS_LARGE * largest for each in beside)
+    # Bare weights that load would hide that the whole checkpoint does not.
+    rest = [use for use in saves if use.place != best.place and (use in full or not full)]
+    others = {str(use.place): use.path for use in rest}.values()
+    ranked = sorted(set(others) - {path}, key=lambda each: (-sizes[each], each))
+    return ([folder, path] if has_parts else [path, folder]) + ranked[:_MOST_OTHER_FILES]
 
 
 class Resuming(Examination):
@@ -110,11 +129,16 @@ class Resuming(Examination):
         given, paths = self._resume_arguments, [""]
         if files.saves:
             sizes = {use.path: files.size_of(use.path) for use in files.saves}
-            paths = paths_to_try(files.saves, sizes, [step.time for step in result.of(Stepped)])
+            full = with_optimizer(files.saves, result.of(Contents))
+            paths = paths_to_try(
+                files.saves, full, sizes, [step.time for step in result.of(Stepped)]
+            )
         written = {*result.end.diverted, *(use.path for use in files.saves)}
         for way in [Way(given)] if given else ways_to_try(result.of(ResumeOption)):
             tried: list[Attempt] = []
-            for path in paths[: 2 if way.takes_path else 1]:
+            for path in paths if way.takes_path else paths[:1]:
+                if len(tried) > 1 and not any(each.crash for each in tried):
+                    break  # it heeds neither a file nor a folder
                 tried.append(resumed := self._resume(plan, way, path, files))
                 has_read = first_read(resumed.records, written) is not None
                 if resumed.is_cut_off or (has_read and not resumed.crash):

@@ -76,7 +76,7 @@ def _outcome_of(values: Three[list[float]]) -> Outcome:
     size = math.hypot(*unbroken)
     has_stayed = len(initial) == len(unbroken) and math.dist(initial, unbroken) < _NEAR * size
     is_drawn_anew = has_stayed and math.dist(resumed, unbroken) > _FAR * size
-    return "lost" if values.is_back_at_start or is_drawn_anew else "other"
+    return "lost" if values.is_back_at_start or is_drawn_anew or not any(resumed) else "other"
 
 
 def _tensors(topic: Topic, tensors: Three[Sampled], cost: str) -> Iterator[Compared]:
@@ -104,7 +104,7 @@ def _weights(states: Three[StateAtStep]) -> Iterator[Compared]:
         n: now for n, now in unbroken.followers.items() if initial.followers.get(n, now) != now
     }
     followers = Three(initial.followers, moved, resumed.followers)
-    yield from _tensors("weights", followers, "what they had taken over from the model is lost")
+    yield from _tensors("weights", followers, "what it had gathered over the steps is lost")
 
 
 def _optimizer(states: Three[StateAtStep]) -> Iterator[Compared]:
@@ -129,11 +129,15 @@ def _restart_of(rates: list[float]) -> str:
 
 def _schedule(schedules: Three[Schedule], rates: list[float]) -> Compared:
     initial, unbroken, resumed = schedules
-    if resumed.count == unbroken.count or (
-        resumed.ahead and _are_close(resumed.ahead, unbroken.ahead)
+    if (
+        resumed.count == unbroken.count
+        or unbroken.goes_by == "argument"
+        or (resumed.ahead and _are_close(resumed.ahead, unbroken.ahead))
     ):
         return Compared("learning rate", "same")
     seen = f"{resumed.name} has made {counted(resumed.count, 'step')}, not {unbroken.count:,}"
+    if unbroken.goes_by == "metric" and resumed.count == initial.count != unbroken.count_at_save:
+        return Compared("learning rate", "other", f"{seen}: its best value and patience start anew")
     if resumed.count == unbroken.count_at_save:
         return Compared("learning rate", "other", f"{seen}: it is saved before its step")
     if resumed.count == initial.count:
@@ -204,9 +208,11 @@ def _step_count(counts: list[Three[Count]], may_be_derived: bool) -> Iterator[Co
         return
     worst = differing[-1]
     seen = f"{worst.resumed.name} is {worst.resumed.value:,}, not {worst.unbroken.value:,}"
-    if all(_turns_behind(count) == 1 for count in differing):
+    if may_be_derived:
+        yield Compared("step count", "unknown")
+    elif all(_turns_behind(count) == 1 for count in differing):
         yield Compared("step count", "other", f"{seen}: that turn is made again")
-    elif all(map(_is_at_start, counts)) and not may_be_derived:
+    elif all(map(_is_at_start, counts)):
         yield Compared("step count", "lost", f"{seen}: each restart runs the whole length again")
     else:
         yield Compared("step count", "unknown")
@@ -311,15 +317,16 @@ def compare(evidence: Evidence, read: FileUse, used: ResumedWith) -> list[Compar
         not keys or any(map(_COUNTS_STEPS.search, keys)) or not all(map(_is_at_start, counts))
     )
     was_cut = any(each.begins_epoch and each.after_cut for each in own)
-    may_be_derived = was_cut and has_steps and any(map(_is_at_start, counts))
+    may_be_derived = was_cut and has_steps and any(_turns_behind(c) > 0 for c in counts)
     may_be_derived &= not any(one.outcome == "lost" for one in found)
-    found += [one for three in states for one in _rates(three, may_be_derived)]
+    is_derived_start = may_be_derived and any(map(_is_at_start, counts))
+    found += [one for three in states for one in _rates(three, is_derived_start)]
     place = list(_step_count(counts, may_be_derived))
     if all(passes):
         found += _scaler(Three(*(each[0] for each in passes)))
         place += _data(passes, counts)
     for one in place:
-        is_unsure = one.outcome == "other" and states[0].unbroken.is_after_skip
+        is_unsure = one.outcome == "other" and (states[0].unbroken.is_after_skip or may_be_derived)
         found.append(Compared(one.topic, "unknown") if is_unsure else one)
     found += _other_ranks(evidence, states[0].resumed)
     has_restored = states[0].resumed.has_loaded or any(one.outcome == "same" for one in found[:1])

@@ -57,7 +57,7 @@ def test_an_option(job, words):
 )
 def test_a_trainer(job, name, call):
     text, options = (HEALTHY / f"{name}.py").read_text(), (*FORK_ONLY, "--workers", "0")
-    text, count = re.subn(r"(, )?(ckpt_path|resume_from_checkpoint)=.*\)", ")", text)
+    text, count = re.subn(r", ckpt_path=.*|resume_from_checkpoint=.*\)(?=\))", "", text)
     assert count == 1
     resumed = run_from_its_launch_line(job, text, "rehearse", options).report["run"]["resumed"]
     assert call in resumed and "weights, optimizer state, learning rate" in resumed

@@ -47,12 +47,9 @@ def edited(code, edit, *arguments):
 @pytest.mark.parametrize(
     ("code", "line"),
     [
-        (" for x in xs:|+\topt.zero_grad()| \tf(x).backward()| \topt.step()", 3),
-        (" g.backward()| other.step()|+opt.zero_grad()| a.backward()| b.backward()| opt.step()", 5),
+        (" for x in xs:| \tf(x).backward()| \topt.step()|+\topt.zero_grad()", 3),
         (" a.backward()| if n % 4 == 0:|   scaler.step(opt)|+  opt.zero_grad()", 3),
-        (" for x in xs:|  x.backward()|  if n % 4: continue|  opt.step()|+ opt.zero_grad()", 4),
     ],
-    ids=["plain", "after another loss", "accumulating", "accumulating by continue"],
 )
 def test_gradients_are_cleared_once_for_each_step(code, line):
     result, expected = edited(code, training.clear_gradients, line, "opt")

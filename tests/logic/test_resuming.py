@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from ddpdoctor.evidence import Frame
 from ddpdoctor.evidence.rehearsal import FileUse
-from ddpdoctor.evidence.resuming import ResumeOption
+from ddpdoctor.evidence.resuming import Contents, ResumeOption
 from ddpdoctor.probe.training.resume_options import Option, ways_among
 from ddpdoctor.protocol.journal import entry
 from ddpdoctor.protocol.plan import RunFolder
 from ddpdoctor.runner.kept_files import KeptFiles
-from ddpdoctor.runner.resuming import Way, paths_to_try, ways_to_try
+from ddpdoctor.runner.resuming import Way, paths_to_try, ways_to_try, with_optimizer
 
 
 def option(name, value=None, **fields):
@@ -68,7 +69,16 @@ def saves_of(*paths):
     ],
 )
 def test_the_latest_whole_checkpoint_is_chosen(sizes, step_times, expected):
-    assert paths_to_try(saves_of(*sizes), sizes, step_times) == expected
+    assert paths_to_try(saves_of(*sizes), [], sizes, step_times) == expected
+
+
+def test_a_file_with_an_optimizers_state_is_chosen_over_a_larger_one():
+    sizes = {"/o/last.pt": 10, "/o/embeddings.pt": 900}
+    saves = saves_of(*sizes)
+    contents = [Contents("/o/last.tmp", [], {}, True), Contents("/o/embeddings.pt", [], {})]
+    contents[0].time, contents[1].time, saves[1].place = 0.5, 1.5, Frame("train.py", 9, "", True)
+    assert paths_to_try(saves, with_optimizer(saves, contents), sizes, []) == ["/o/last.pt", "/o"]
+    assert paths_to_try(saves, [], sizes, []) == ["/o/embeddings.pt", "/o", "/o/last.pt"]
 
 
 def test_kept_files_do_not_change_with_the_jobs(tmp_path):

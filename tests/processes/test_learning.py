@@ -119,8 +119,45 @@ def with_a_closure_and_a_trace(model=nn.Linear(2, 1).cuda()):
     for n in range(5):
         optimizer.step(closure)
 
-with_a_closure_and_a_trace(), adversarial(), two_passes_and_a_teacher(), updated_by_hand()
-frozen_norms_and_masks()
+def one_fold(model):
+    optimizer = adam(model)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=100)
+    for n in range(100):
+        step(model, optimizer)
+        scheduler.step()
+
+def with_a_later_phase(model=network()):
+    optimizer = adam(model)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=500)
+    for n in range(1000):
+        is_late = n >= 500
+        step(model, optimizer)
+        if not is_late:
+            scheduler.step()
+
+def with_a_schedule_that_counts(model=network(), calls=[]):
+    optimizer = adam(model)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: calls.append(n) or 1)
+    for n in range(5):
+        step(model, optimizer)
+        scheduler.step()
+    assert len(calls) == 6
+
+def skipping_a_nan(model=network()):
+    optimizer = adam(model)
+    for n in range(5):
+        loss = loss_of(model) * (torch.nan if n == 2 else 1)
+        loss.backward()
+        if not loss.isfinite():
+            optimizer.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
+
+for fold in range(5):
+    one_fold(network())
+with_a_later_phase(), with_a_schedule_that_counts(), with_a_closure_and_a_trace(), adversarial()
+two_passes_and_a_teacher(), updated_by_hand(), frozen_norms_and_masks()
+skipping_a_nan()
 """
 VALUES = pytest.mark.parametrize("values", ["--no-shape-only", "--shape-only"])
 

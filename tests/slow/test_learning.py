@@ -102,3 +102,46 @@ def test_fix_clears_gradients_and_switches_back(job):
     added = [line[1:].strip() for line in result.stdout.splitlines() if line.startswith("+ ")]
     assert added == ["model.train()", "optimizer.zero_grad()"], result
     assert [finding["fix"]["verified"] for finding in result.findings()] == [True, True], result
+
+
+def test_fix_leaves_alone_what_it_cannot_be_sure_of(job):
+    job.script("""
+        def validate(model):
+            model.eval()
+            score = predict(model)
+
+        @torch.no_grad()
+        def predict(model):
+            return model(torch.ones(2))
+
+        maker = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Dropout())
+        critic = torch.nn.Linear(2, 1)
+        first, second = (torch.optim.SGD(each.parameters(), 0.1) for each in (critic, maker))
+        for step in range(1, 1000):
+            critic(torch.ones(2)).backward()
+            first.step()
+            second.zero_grad()
+            critic(maker(torch.ones(2))).backward()
+            second.step()
+            if step % 100 == 0:
+                validate(maker)
+                predict(maker)
+    """)
+    result = job.run("fix", "--rehearse", *FORK_ONLY, "train.py")
+    assert sorted(result.alarms()) == ["stale-gradients", "trains-in-eval-mode"], result
+    assert not result.stdout and all("no patch" in text_of(each) for each in result.findings())
+
+
+def test_a_set_that_gives_ids_and_one_that_only_orders_a_bag(job):
+    body = """
+        words = [f"word {n}" for n in range(64)]
+        fixed = {word: n for n, word in enumerate(words)}
+        loose = {word: n for n, word in enumerate(set(words))}
+        for_bags = [([fixed[w] for w in {*words[n : n + 20]}],) for n in range(40)]
+        for_ids = [(n, loose[word]) for n, word in enumerate(words)]
+        bags = DataLoader(for_bags, 4, sampler=DistributedSampler(for_bags))
+        ids = DataLoader(for_ids, 4, sampler=DistributedSampler(for_ids))
+    """
+    job.environment.pop("PYTHONHASHSEED", None)
+    finding = rehearse_ranks(job, body).finding("sample-differs-by-rank")
+    assert finding["evidence"]["loaders"] == ["ids"] and finding["evidence"]["fields"] == [1]

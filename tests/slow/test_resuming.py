@@ -2,6 +2,7 @@
 
 import pytest
 
+from ..rehearsals import rehearse_ranks
 from ..support import text_of
 
 JOB = """
@@ -77,3 +78,32 @@ def test_arguments_that_name_a_file_from_the_end(job):
     result = job.script(text).rehearse("--resume-args=--resume=final.pt")
     result.assert_passes()
     assert result.report["run"]["resumed"] == "from final.pt, with --resume=final.pt", result
+
+
+@pytest.mark.parametrize("is_faulty", [True, False])
+def test_a_distributed_checkpoint(job, is_faulty):
+    body = f"""
+        import torch.distributed.checkpoint as dcp
+        from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+        model = DDP(nn.Linear(2, 1))
+        optimizer, state = torch.optim.Adam(model.parameters()), {{"first": 0}}
+        if os.path.exists("saved"):
+            state["model"], state["adam"] = get_state_dict(model, optimizer)
+            dcp.load(state, checkpoint_id="saved")
+            set_state_dict(
+                model,
+                [] if {is_faulty} else optimizer,
+                model_state_dict=state["model"],
+                optim_state_dict=state["adam"],
+            )
+        for epoch in range(state["first"], 50):
+            sampler.set_epoch(epoch)
+            for batch in loader:
+                step(model, optimizer, batch)
+            state["model"], state["adam"] = get_state_dict(model, optimizer)
+            dcp.save({{**state, "first": epoch + 1}}, checkpoint_id="saved")
+    """
+    result = rehearse_ranks(job, body)
+    assert result.alarms() == ["resume-differs"] * is_faulty, result
+    assert ("optimizer state" in result.report["run"]["resumed"]) != is_faulty, result

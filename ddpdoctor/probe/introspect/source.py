@@ -235,14 +235,25 @@ def tests_deciding(path: str, line: int) -> list[ast.expr]:
     return [node.test for node in nodes if node.lineno in lines]
 
 
-def is_bounded_or_tried(path: str, line: int) -> bool:
-    """Whether the line is in a `try`, or runs only while a comparison by size holds."""
+def may_stop_running(path: str, line: int) -> bool:
+    """Whether the line is in a `try`, is behind a test of size, or names what a loop changes."""
     scope, deciding = statement_at(path, line)[0], conditions_of(path, line)
-    tests = [n.test for n in ast.walk(scope) if isinstance(n, ast.If) and n.lineno in deciding]
-    orders = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
     attempt = _innermost(scope, (ast.Try,), line)
     is_tried = attempt is not None and attempt.handlers and attempt.body[0].lineno == line
-    return bool(is_tried) or any(isinstance(n, orders) for test in tests for n in ast.walk(test))
+    nodes = list(ast.walk(scope))
+    tests = [n.test for n in nodes if isinstance(n, ast.If) and n.lineno in deciding]
+    calls = [n.func for n in nodes if isinstance(n, ast.Call) and n.lineno == line]
+    parts = [part for expression in (*tests, *calls) for part in ast.walk(expression)]
+    named = {ast.unparse(part) for part in parts if isinstance(part, (ast.Name, ast.Attribute))}
+    is_changed = any(
+        ast.unparse(target) in named
+        for node in nodes
+        if isinstance(node, ast.Assign) and is_in_loop(path, node.lineno)
+        if not any(isinstance(part, ast.Mod) for part in ast.walk(node.value))  # as in accumulation
+        for target in node.targets
+    )
+    is_bounded = any(isinstance(part, (ast.Lt, ast.LtE, ast.Gt, ast.GtE)) for part in parts)
+    return bool(is_tried) or is_bounded or is_changed
 
 
 @functools.cache

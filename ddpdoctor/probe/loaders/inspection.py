@@ -25,7 +25,7 @@ _SAMPLES, _HASHING_LINES = 6, 5
 _SECONDS = 1.5
 _SAME_SEED, _OTHER_SEEDS = 1, (2, 3)
 _WHOLE_ARRAY_BYTES = 32 << 20
-_MAX_ORDERED = 2_000_000
+_MAX_ORDERED, _LARGEST_BAG = 2_000_000, 1024
 _SAMPLING_SECONDS = 0.003
 _BOUND_WORDS = ("max", "capacity", "limit", "cache_size", "lru")
 
@@ -77,6 +77,7 @@ class _Inspection:
         self._roots = {"dataset": dataset}
         self._generators = generators.owned(self._roots)
         self._sample_bytes = 0
+        self._bags: list[int] = []
 
     def _containers(self) -> list[Held]:
         """The arrays, lists and dicts that an object holds directly, and not the items in those."""
@@ -126,6 +127,7 @@ class _Inspection:
         sample = self._leaf[index]
         fields = values.parts(sample, 8) or [("", sample)]
         digests = [values.digest(field, whole=True) for _, field in fields]
+        self._bags = [_bag_of(field) for _, field in fields]
         self._sample_bytes = inventory.payload_size(sample)
         with contextlib.suppress(Exception):
             self._collate(sample)
@@ -163,7 +165,7 @@ class _Inspection:
             again, error = [], frames.describe(raised).headline
             snapshots.append(untouched)
         stable = [a if a == b else None for a, b in zip(first, again or first)]
-        self._result.fingerprints.append(Fingerprint(index, stable, read[:2]))
+        self._result.fingerprints.append(Fingerprint(index, stable, read[:2], self._bags))
         changed = [h for h, *seen in zip(containers, *snapshots) if len(set(seen)) > 1]
         if changed and again != first and self._result.mutation is None:
             self._result.mutation = self._mutation(changed[0], index, error)
@@ -181,6 +183,15 @@ class _Inspection:
     def _is_forked() -> bool:
         """Spawning puts every tensor in shared memory, so only a forked worker can tell."""
         return process.trial is not None and process.trial.method == "fork"
+
+
+def _bag_of(field: Any) -> int:
+    """In a row of 0 and 1, or of measurements, it is the place that has the meaning."""
+    if (length_of(field) or 0) > _LARGEST_BAG or process.world_size == 1:
+        return 0
+    items = field.tolist() if _is_flat(field) else field
+    is_bag = isinstance(items, (list, tuple)) and all(type(item) in (int, str) for item in items)
+    return values.digest(sorted(map(str, items)), whole=True) if is_bag and {*items} - {0, 1} else 0
 
 
 def _is_flat(value: Any) -> bool:

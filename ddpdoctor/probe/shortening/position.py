@@ -33,15 +33,16 @@ def describe(record: Backward) -> None:
     record.after_cut, record.after_jump = progress.training_skips > 0, progress.has_jumped
 
 
-def turns() -> Turns | None:
-    """None unless the loops are in their first pass and have been left as they are."""
-    if not loops.active or any(loop.position for loop in loops.active[:-1]) or progress.has_jumped:
+def turns(outer_loops: int) -> Turns | None:
+    """Within so many outer loops. None unless in their first pass, and left as they are."""
+    active = loops.active[outer_loops:]
+    if not active or any(loop.position for loop in active[:-1]) or progress.has_jumped:
         return None
-    inner = loops.active[-1]
-    total = math.prod(loop.real_turns for loop in loops.active)
+    inner = active[-1]
+    total = math.prod(loop.real_turns for loop in active)
     # A counter that runs through all passes may end the job first.
     ends = [jumps.moves_to_end(end, inner) for end in watching.ends.values()]
     ends = [(inner.position + 1 + moves) * inner.period for moves in ends if moves]
-    has_exit = any(loop.site.may_break for loop in loops.active)
+    has_exit = any(loop.site.may_break for loop in active)
     is_share_known = inner.real_share != 1 or process.real_world_size == process.world_size
     return Turns(inner.position + 1, min([total, *ends]), is_share_known and not has_exit)

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import signal
 from collections import defaultdict
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from ...evidence.rehearsal import Epoch
 from ...evidence.training import EpochTried
-from ..core import events, frames
+from ..core import events, forked, frames
 from ..core.process import process
 from ..introspect import object_graph, values
 from ..loaders import generators
 from ..loaders.tracked_loader import is_stream, samplers
 
-_ITEMS, _SECONDS, _LOOKED_AT = 16, 20, 200
+_ITEMS, _LOOKED_AT = 16, 200
 # By loader: the order of each pass that it trained on, and the loader itself.
 _orders: dict[str, dict[int, int]] = defaultdict(dict)
 _loaders: dict[str, Any] = {}
@@ -51,31 +49,22 @@ def _order_in(epoch: int, loader: Any, taker: Any) -> list[Any]:
     return [index for _, index in values.leaves(drawn)]
 
 
-def _try_epochs(key: str, loader: Any) -> None:
+def _try_epochs(key: str, loader: Any) -> EpochTried | None:
     path, taker = taker_of_epochs(loader)
     first, again, other = (_order_in(epoch, loader, taker) for epoch in (0, 0, 1))
     is_users = frames.definition_of(type(taker).set_epoch) is not None
     is_off = not values.attributes(taker).get("shuffle", True)
     is_mixed = not is_stream(loader.dataset) and first not in (sorted(first), sorted(first)[::-1])
-    if first == again:
-        process.emit(EpochTried(key, path, first != other, is_users and is_mixed and not is_off))
+    seems_meant_to = is_users and is_mixed and not is_off
+    return EpochTried(key, path, first != other, seems_meant_to) if first == again else None
 
 
 def _try_repeating_ones(*reason: object) -> None:
     """Only once the job is done with them, and in a fork: reading a stream may change it."""
     for key, orders in _orders.items():
-        if len(orders) < 2 or len(set(orders.values())) > 1:
-            continue
-        child = os.fork()
-        if child:
-            os.waitpid(child, 0)
-            continue
-        with contextlib.suppress(BaseException):
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(_SECONDS)
-            process.become_worker()
-            _try_epochs(key, _loaders[key])
-        os._exit(0)
+        is_repeated = len(orders) > 1 and len(set(orders.values())) == 1
+        if is_repeated and (tried := forked.result_of(partial(_try_epochs, key, _loaders[key]))):
+            process.emit(tried)
     _orders.clear()
 
 

@@ -26,6 +26,8 @@ class _Ledger:
         # The gradients that still hold what its last step applied, and those added to since.
         self.spent: dict[int, Stamp | None] = {}
         self.carried: set[int] = set()
+        # Another optimizer has stepped since they were added to; and then they were added to again.
+        self.is_interrupted = self.has_others_gradients = False
         self.wrong: Counter[Kind] = Counter()
         self.names: dict[Kind, list[str]] = {}
 
@@ -68,6 +70,7 @@ class Gradients:
         for ledger in self._ledgers.values():
             added_to = written & ledger.spent.keys()
             ledger.carried |= added_to
+            ledger.has_others_gradients |= ledger.is_interrupted and bool(added_to)
             ledger.spent.update({key: self._stamps[key] for key in added_to})
         self._cleared = []  # the step has a closure
         if not all(is_zero(watched[key].grad) for key in written):
@@ -105,9 +108,12 @@ class Gradients:
                     frames.caller(),
                     counters.backward_place,
                     models.variable_of(optimizer),
+                    ledger.has_others_gradients,
                 )
             )
         ledger.spent, ledger.carried = {id(p): stamp(p.grad) for p in held}, set()
+        for each in self._ledgers.values():
+            each.is_interrupted = bool(each.carried)
         self._fresh, self._cleared = set(), []
 
 

@@ -118,7 +118,7 @@ def _new_optimizer(real: Call, optimizer: Any, /, *args: Any, **kwargs: Any) -> 
     if _is_watching():
         with _watching():
             models.optimizers.update({id(optimizer): optimizer})
-            for watcher in (gradients, left_out, states):
+            for watcher in (gradients, left_out, modes, states):
                 watcher.note_optimizer(optimizer)
 
 

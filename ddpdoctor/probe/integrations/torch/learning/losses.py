@@ -14,7 +14,7 @@ from ....training.counters import counters
 from ....training.fed import fed
 from ..stand_in import marks
 from . import models
-from .reading import held_by, is_readable, local
+from .reading import held_by, is_readable, is_zero, local
 
 # On a storage: the `MadeBy` of the NaN or Inf in it.
 MADE_BY = "_ddpdoctor_made_by"
@@ -67,7 +67,9 @@ class Losses:
             readable = [p for p in held_by(optimizer) if is_readable(local(p))]
             ruined = [p for p in readable if not local(p).detach().isfinite().all()][:1]
             self._has_ruined = bool(ruined)
-            if ruined or not self.has_scaler:  # a fused optimizer skips a scaler's step itself
+            is_empty = all(p.grad is None or is_zero(p.grad) for p in readable)
+            # A fused optimizer skips a scaler's step itself.
+            if ruined or not (self.has_scaler or is_empty):
                 process.emit(SteppedOnNonFinite("".join(models.names_of(ruined))))
         self._is_unapplied = False
 

@@ -31,10 +31,13 @@ class _Switch:
     layers: set[int]
     had_trained: bool
     was_all_training: bool
+    # The ids of those that had stepped before it. Another one begins a new stage of the job.
+    optimizers: set[int]
     has_validated: bool = False
     calls: int = 0
     steps: int = 0
-    validates_to: int = 0
+    # For each call of the validation: its line in the function that calls `eval()`, or 0.
+    validation_lines: set[int] = field(default_factory=set)
     training: list[Frame] = field(default_factory=list)
 
 
@@ -47,6 +50,12 @@ class Modes:
         self._dropping: set[int] = set()
         self._calls_since_backward = self._usual_calls = 0
         self._followed_up: set[str] = set()
+        self._stepped: set[int] = set()
+
+    def note_optimizer(self, optimizer: Any) -> None:
+        """It may have the id of one that has been freed."""
+        for known in (self._stepped, *(switch.optimizers for switch in self._switches.values())):
+            known.discard(id(optimizer))
 
     def note_layer(self, layer: Any) -> None:
         self._trained[id(layer)] = layer.training
@@ -77,6 +86,7 @@ class Modes:
                 changed,
                 any(map(self._trained.get, changed)),
                 all(layer.training for layer in layers.values()),
+                set(self._stepped),
             )
 
     def note_call(self, model: Any, has_gradients: bool) -> None:
@@ -91,7 +101,7 @@ class Modes:
                 lines = [frame for frame in frames.stack() if frame.user]
                 switch.training = lines if has_gradients else []
                 if not has_gradients:
-                    switch.validates_to = max(switch.validates_to, line_beside(switch.place, lines))
+                    switch.validation_lines.add(line_beside(switch.place, lines))
             if switch.has_validated and str(switch.place) not in self._followed_up:
                 self._followed_up.add(str(switch.place))
                 progress.want_steps(counters.steps + _STEPS)
@@ -103,6 +113,7 @@ class Modes:
             switch.calls = 0
 
     def after_step(self, optimizer: Any) -> None:
+        self._stepped.add(id(optimizer))
         stepped = (
             {id(p) for p in held_by(optimizer) if p.grad is not None} if self._switches else ()
         )
@@ -116,6 +127,7 @@ class Modes:
                 if self._trained.get(id(layer)) is False
             ]
             switch.steps += 1
+            switch.had_trained &= id(optimizer) in switch.optimizers
             is_fault = switch.has_validated and stuck  # or else it is meant to train so
             if is_fault and switch.steps == _STEPS:
                 _report(switch, stuck)
@@ -138,7 +150,7 @@ def _report(switch: _Switch, stuck: list[int]) -> None:
             switch.training,
             switch.had_trained,
             switch.was_all_training,
-            switch.validates_to,
+            max(switch.validation_lines, default=0) * all(switch.validation_lines),
         )
     )
 

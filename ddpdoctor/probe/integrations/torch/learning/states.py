@@ -8,8 +8,9 @@ from typing import Any
 from .....evidence.resuming import StateAtStep
 from ....core.process import process
 from ....core.progress import progress
+from ....training.counters import counters
 from . import models
-from .reading import held_by, rates_of, sample
+from .reading import held_by, is_readable, rates_of, sample
 from .schedules import schedules
 
 _TENSORS, _WITH_MOMENTS, _OPTIMIZERS = 200, 12, 8
@@ -42,7 +43,9 @@ class States:
         self._recorded, self._count, self._skips_at_save = set(), 0, progress.training_skips
 
     def before_step(self, optimizer: Any) -> None:
-        if id(optimizer) in self._recorded or self._count >= _OPTIMIZERS:
+        # A distributed checkpoint makes an empty step, to have a state to load into.
+        is_empty = not counters.backwards and any(p.grad is not None for p in held_by(optimizer))
+        if id(optimizer) in self._recorded or self._count >= _OPTIMIZERS or is_empty:
             return
         held = held_by(optimizer)
         named = list(zip(models.names_of(held), held))
@@ -74,7 +77,14 @@ class States:
 
 def _followers() -> list[tuple[str, Any]]:
     held = {id(p) for optimizer in list(models.optimizers.values()) for p in held_by(optimizer)}
-    return [(name, p) for name, p, _ in models.named_parameters() if id(p) not in held]
+    # Other buffers have taken in this step's batch. A count of batches stands for them.
+    counts = [
+        (f"{path}.{name}", buffer.float())
+        for path, layer in models.named_layers().values()
+        for name, buffer in layer._buffers.items()
+        if is_readable(buffer) and not (buffer.dim() or buffer.is_floating_point())
+    ]
+    return [(name, p) for name, p, _ in models.named_parameters() if id(p) not in held] + counts
 
 
 states = States()
