@@ -22,6 +22,8 @@ class Count(Value):
     stride: int
     # Such a one may count for this process only.
     is_hand_kept: bool = False
+    # It numbers the batches of a pass, also of one that a loader takes up in the middle.
+    is_over_loader: bool = False
 
 
 @dataclass

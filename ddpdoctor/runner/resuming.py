@@ -108,7 +108,8 @@ class Resuming(Examination):
         files = midway if midway and midway.saves else final
         plan = replace(self._plan, side_run="resume")
         plan.devices, plan.needs_stand_in = first.devices, first.needs_stand_in
-        plan.shows_kernels = first.shows_kernels
+        plan.shows_kernels, plan.max_batch = first.shows_kernels, first.max_batch
+        plan.steps, plan.epochs, plan.patient = first.steps, first.epochs, first.patient
         plan.shape_only = bool(first.shape_only or result.of(TooLarge))
         plan.idle_timeout = min(plan.idle_timeout, result.seconds + plan.busy_timeout)
         resumed = self._try_each_way(plan, result, files)

@@ -200,6 +200,7 @@ def _is_at_start(count: Three[Count]) -> bool:
 
 
 def _step_count(counts: list[Three[Count]], may_be_derived: bool) -> Iterator[Compared]:
+    counts = [count for count in counts if not count.resumed.is_over_loader]
     if counts and not _is_at_start(max(counts, key=_turns_made)):
         counts = [c for c in counts if not (c.resumed.is_hand_kept and _is_at_start(c))]
     differing = sorted(filter(_turns_behind, counts), key=_turns_behind)

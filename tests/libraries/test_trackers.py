@@ -50,6 +50,7 @@ def test_a_rehearsal_passes_and_sends_nothing(job):
                 loss = model(batch).mean()
                 loss.backward()
                 optimizer.step()
+                optimizer.zero_grad()
                 for log in (wandb.log, mlflow.log_metrics, trackio.log):
                     log({"loss": loss.item()})
                 client.log_metric(own, "loss", loss.item())

@@ -53,7 +53,7 @@ def test_a_healthy_job_with_everything_that_looks_like_a_fault(job):
     run = result.report["run"]
     assert run["ranks"] == "2 of 20 ranks rehearsed"
     assert "updates = 1000" in run["reached"] and "epoch + 1 = 30" in run["reached"]
-    assert run["resumed"] == "from last.pt"
+    assert run["resumed"].startswith("from last.pt\nas in the unbroken run: weights")
     assert "the branch at train.py" in result.not_examined
     assert result.finding("unsynced-batchnorm")["severity"] == "note"
 

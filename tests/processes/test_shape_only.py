@@ -62,6 +62,7 @@ for step in range(3):
     nn.utils.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite=True)
     scaler.step(optimizer)
     scaler.update()
+    optimizer.zero_grad(set_to_none=False)
     with torch.no_grad():
         torch._foreach_lerp_(list(average.parameters()), list(model.parameters()), 0.1)
 assert scaler.get_scale() == 65536 and 0 < loss.item() < 100

@@ -90,10 +90,13 @@ def test_a_distributed_checkpoint(job, is_faulty):
         optimizer, state = torch.optim.Adam(model.parameters()), {{"first": 0}}
         if os.path.exists("saved"):
             state["model"], state["adam"] = get_state_dict(model, optimizer)
-            dcp.load(state, checkpoint_id="saved")
+            left_out = ["adam"] * {is_faulty}
+            wanted = {{name: part for name, part in state.items() if name not in left_out}}
+            dcp.load(wanted, checkpoint_id="saved")
+            state.update(wanted)
             set_state_dict(
                 model,
-                [] if {is_faulty} else optimizer,
+                optimizer,
                 model_state_dict=state["model"],
                 optim_state_dict=state["adam"],
             )

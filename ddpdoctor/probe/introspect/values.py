@@ -111,10 +111,11 @@ def attributes(value: Any) -> dict[str, Any]:
 
 def key_step(key: Any) -> str:
     """As in `['label']`. Other keys are not printed: that runs their code, or uses a device."""
+    if isinstance(key, enum.Enum):
+        return f"[{type(key).__name__}.{key._name_}]"
     parts = key if type(key) is tuple else (key,)
     is_plain = all(
-        isinstance(part, (*SCALARS, enum.Enum, os.PathLike)) or is_library_scalar(part)
-        for part in parts
+        isinstance(part, (*SCALARS, os.PathLike)) or is_library_scalar(part) for part in parts
     )
     return f"[{key!r}]" if is_plain else f"[<{type(key).__name__}>]"
 

@@ -25,7 +25,8 @@ def describe(record: Backward) -> None:
     for loop in loops.active:
         if loop.first is not None:
             name = next(iter(loop.site.variables), "its loop")
-            record.counts[loop.site.id] = Count(name, loop.first + loop.position, 1)
+            count = record.counts[loop.site.id] = Count(name, loop.first + loop.position, 1)
+            count.is_over_loader = loop.loader_length is not None
     for site, known in counting.hand_kept.items():
         record.counts[site] = Count(SITES[site].text, known.value, known.stride, True)
     pairs = zip(loops.active, loops.active[1:])

@@ -104,7 +104,7 @@ class Modes:
                     switch.validation_lines.add(line_beside(switch.place, lines))
             if switch.has_validated and str(switch.place) not in self._followed_up:
                 self._followed_up.add(str(switch.place))
-                progress.want_steps(counters.steps + _STEPS)
+                progress.want_steps(counters.steps + _STEPS * len(models.optimizers))
 
     def before_backward(self) -> None:
         self._usual_calls = max(self._usual_calls, self._calls_since_backward)
