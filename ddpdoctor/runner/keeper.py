@@ -46,6 +46,7 @@ class Keeper:
         self._orders, self._folder = orders, RunFolder(orders["folder"])
         self._plan: Plan = decode(Path(self._folder.plan).read_bytes())
         self._guard = Guard(self._folder, self._plan)
+        self._is_in_tick = False
 
     def run(self) -> None:
         try:
@@ -67,7 +68,8 @@ class Keeper:
         with contextlib.suppress(ValueError):  # it holds one for each process of the job
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         signal.signal(signal.SIGALRM, self._tick)
-        signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS)
+        # It must repeat by itself: a signal that comes just before a wait begins does not end it.
+        signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
         with contextlib.suppress(ChildProcessError):
             while True:
                 ended = tracer.step()
@@ -98,6 +100,9 @@ class Keeper:
         os.execvpe(command[0], command, self._orders["environment"])
 
     def _tick(self, *_: object) -> None:
+        if self._is_in_tick:
+            return
+        self._is_in_tick = True
         while select.select([0], [], [], 0)[0]:
             order, _space, pid = _line().decode().partition(" ")
             if order == "lend":
@@ -106,7 +111,7 @@ class Keeper:
                 self._guard.tracer.reclaim(int(pid))
             else:
                 raise _Ended
-        signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS)
+        self._is_in_tick = False
 
 
 def main() -> None:
