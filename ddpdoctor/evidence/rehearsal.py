@@ -262,6 +262,10 @@ class FileUse(ScriptRecord):
     # By a thread that works while the job trains on.
     is_in_background: bool = False
 
+    @property
+    def is_save(self) -> bool:
+        return self.is_write and self.is_checkpoint
+
 
 @dataclass
 class DeviceChosen(ScriptRecord):

@@ -26,8 +26,10 @@ class ResumeOption(ScriptRecord):
     at_front: bool = False
     # Or a trainer's call, as people write it.
     call: str = ""
-    # The launch line or a default gives it a value already; or the script's call names it.
+    # The launch line or a default gives it a value already.
     is_set: bool = False
+    # The script's own call has that argument, though empty.
+    is_passed: bool = False
     # It takes a checkpoint, and nothing says that this is to resume from.
     is_guess: bool = False
 
@@ -61,6 +63,8 @@ class Contents(ScriptRecord):
     # The types that are no plain data, each with the first place in it that holds one.
     objects: dict[str, str]
     has_optimizer: bool = False
+    # Of the whole numbers that stand directly under its keys.
+    largest_number: int = 0
 
 
 @dataclass

@@ -27,9 +27,9 @@ def _neighbours(source: Source, statement: Any) -> Sequence[Any]:
     return next(blocks, source.module).body
 
 
-def _calls(source: Source, statement: Any, method: str) -> bool:
+def _calls_backward(source: Source, statement: Any) -> bool:
     functions = (source.code(call.func) for call in descendants(statement, cst.Call))
-    return any(function.endswith(f".{method}") for function in functions)
+    return any(function.endswith(".backward") for function in functions)
 
 
 def clear_gradients(source: Source, line: int, optimizer: str) -> None:
@@ -43,7 +43,7 @@ def clear_after_step(source: Source, line: int, optimizer: str) -> None:
     step, _ = _statement_calling(source, line, "step")
     body = _neighbours(source, step)
     before = body[: body.index(step)]
-    passes = [n for n, statement in enumerate(before) if _calls(source, statement, "backward")]
+    passes = [n for n, statement in enumerate(before) if _calls_backward(source, statement)]
     pattern = rf"(?m)^({re.escape(optimizer)}|\w+)\.zero_grad\("
     early = [
         each

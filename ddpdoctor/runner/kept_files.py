@@ -33,7 +33,7 @@ class KeptFiles:
     @classmethod
     def left_in(cls, folder: RunFolder, records: list[Record]) -> KeptFiles:
         uses = (record for record in records if isinstance(record, FileUse))
-        saves = (use for use in uses if use.is_write and use.is_checkpoint)
+        saves = (use for use in uses if use.is_save)
         return cls(folder, [use for use in saves if os.path.isfile(folder.layer + use.path)])
 
     def size_of(self, path: str) -> int:

@@ -88,6 +88,14 @@ def paths_to_try(
     return ([folder, path] if has_parts else [path, folder]) + ranked[:_MOST_OTHER_FILES]
 
 
+def _checkpoints_among(files: KeptFiles, result: Attempt) -> list[str]:
+    if not files.saves:
+        return []
+    sizes = {use.path: files.size_of(use.path) for use in files.saves}
+    full = with_optimizer(files.saves, result.of(Contents))
+    return paths_to_try(files.saves, full, sizes, [step.time for step in result.of(Stepped)])
+
+
 class Resuming(Examination):
     def __init__(self, target: Target, plan: Plan, observer: Observer, resume: list[str]) -> None:
         super().__init__(target, plan, observer)
@@ -98,7 +106,7 @@ class Resuming(Examination):
             return
         result.records += checkpoints.kept_by(result, folder)
         is_whole = result.end.how in ("exited", "done") and not result.crash
-        saves = [use for use in result.of(FileUse) if use.is_write and use.is_checkpoint]
+        saves = [use for use in result.of(FileUse) if use.is_save]
         has_agreed = CollectiveMatcher(result.records).divergence is None
         if not (is_whole and saves and has_agreed) or result.of(PeersMadeUp):
             return
@@ -127,17 +135,12 @@ class Resuming(Examination):
 
     def _try_each_way(self, plan: Plan, result: Attempt, files: KeptFiles) -> Attempt:
         """Up to the first in which it reads a checkpoint."""
-        given, paths = self._resume_arguments, [""]
-        if files.saves:
-            sizes = {use.path: files.size_of(use.path) for use in files.saves}
-            full = with_optimizer(files.saves, result.of(Contents))
-            paths = paths_to_try(
-                files.saves, full, sizes, [step.time for step in result.of(Stepped)]
-            )
+        given, paths = self._resume_arguments, _checkpoints_among(files, result)
         written = {*result.end.diverted, *(use.path for use in files.saves)}
-        for way in [Way(given)] if given else ways_to_try(result.of(ResumeOption)):
+        ways = [Way(given)] if given else ways_to_try(result.of(ResumeOption))
+        for way in [each for each in ways if paths or not each.takes_path] or [Way([])]:
             tried: list[Attempt] = []
-            for path in paths if way.takes_path else paths[:1]:
+            for path in paths if way.takes_path else [""]:
                 if len(tried) > 1 and not any(each.crash for each in tried):
                     break  # it heeds neither a file nor a folder
                 tried.append(resumed := self._resume(plan, way, path, files))
@@ -149,7 +152,7 @@ class Resuming(Examination):
         return tried[0]
 
     def _resume(self, plan: Plan, way: Way, path: str, files: KeptFiles) -> Attempt:
-        used, named = way.with_path(path), way.with_path(shown(path))
+        used, named = way.with_path(path), way.with_path(path and shown(path))
         text = (named.option and named.option.call) or shlex.join(named.words)
         self._observer.on_retry(
             "running it again on the checkpoint that it wrote" + (text and f", with {text}")
@@ -160,7 +163,7 @@ class Resuming(Examination):
         made_up_values.attribute(resumed, resumed)
         said = ResumedWith(text, "given", files.kept_at, way.takes_path)
         if applied := next(iter(resumed.of(ResumeOption)), None):
-            is_ours = applied.call and not applied.is_set
+            is_ours = applied.call and not applied.is_passed
             said.how = "call" if is_ours else "guess" if applied.is_guess else "option"
         elif not used.arguments:
             said.text, said.how = "", "plain"

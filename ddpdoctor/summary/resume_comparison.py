@@ -7,7 +7,6 @@ differ. Something counts as lost only where it is back at its value from the job
 from __future__ import annotations
 
 import math
-import re
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -31,7 +30,6 @@ Sampled = dict[str, list[float]]
 _LARGEST_HALF, _HALF_OF_A_FLOAT = 65504.0, 1 << 16
 # Distances, as shares of a tensor's size.
 _NEAR, _FAR = 0.25, 0.5
-_COUNTS_STEPS = re.compile("step|iter|update|batch", re.I)
 
 
 @dataclass(frozen=True)
@@ -86,14 +84,16 @@ def _tensors(topic: Topic, tensors: Three[Sampled], cost: str) -> Iterator[Compa
         for name, values in unbroken.items()
         if name in resumed
     }
-    for outcome, how in (("lost", f"as at the start: {cost}"), ("other", "other values")):
-        if names := [name for name in outcomes if outcomes[name] == outcome]:
-            more = f" and {len(names) - 1} more" * (len(names) > 1)
-            verb = ("is", "are", "has", "have")[2 * (outcome == "other") + (len(names) > 1)]
-            yield Compared(topic, outcomes[names[0]], f"{names[0]}{more} {verb} {how}")
-            return
-    if "same" in outcomes.values():
+    if lost := [name for name in outcomes if outcomes[name] == "lost"]:
+        yield Compared(topic, "lost", f"nothing is restored of {_first_of(lost)}: {cost}")
+    elif other := [name for name in outcomes if outcomes[name] == "other"]:
+        yield Compared(topic, "other", f"other values in {_first_of(other)}")
+    elif "same" in outcomes.values():
         yield Compared(topic, "same")
+
+
+def _first_of(names: list[str]) -> str:
+    return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
 
 
 def _weights(states: Three[StateAtStep]) -> Iterator[Compared]:
@@ -129,11 +129,8 @@ def _restart_of(rates: list[float]) -> str:
 
 def _schedule(schedules: Three[Schedule], rates: list[float]) -> Compared:
     initial, unbroken, resumed = schedules
-    if (
-        resumed.count == unbroken.count
-        or unbroken.goes_by == "argument"
-        or (resumed.ahead and _are_close(resumed.ahead, unbroken.ahead))
-    ):
+    is_on_course = resumed.ahead and _are_close(resumed.ahead, unbroken.ahead)
+    if resumed.count == unbroken.count or is_on_course:
         return Compared("learning rate", "same")
     seen = f"{resumed.name} has made {counted(resumed.count, 'step')}, not {unbroken.count:,}"
     if unbroken.goes_by == "metric" and resumed.count == initial.count != unbroken.count_at_save:
@@ -148,7 +145,9 @@ def _schedule(schedules: Three[Schedule], rates: list[float]) -> Compared:
 def _rates(states: Three[StateAtStep], may_be_derived: bool) -> Iterator[Compared]:
     initial, unbroken, resumed = states
     each = zip(initial.schedules, unbroken.schedules, resumed.schedules, strict=False)
-    found = [_schedule(Three(*schedules), initial.rates[:1] or [0.0]) for schedules in each]
+    # One that is told its epoch has nothing to restore, so only the rate itself can differ.
+    counting = [Three(*three) for three in each if three[1].goes_by != "argument"]
+    found = [_schedule(schedules, initial.rates[:1] or [0.0]) for schedules in counting]
     rates = Three(initial.rates, unbroken.rates, resumed.rates)
     if rates.unbroken and _are_close(rates.resumed, rates.unbroken):
         found.append(Compared("learning rate", "same"))
@@ -298,6 +297,12 @@ def _states(evidence: Evidence, save: FileUse, read: FileUse) -> list[Three[Stat
     return [three for three in found[::-1] if three.initial is not three.unbroken]
 
 
+def _may_hold_count(evidence: Evidence, save: FileUse, turns: int) -> bool:
+    """Of steps, batches or samples: none of these is less than the turns made, counted from 0."""
+    saved = [each for each in evidence.of(Contents) if each.path == save.path and each.keys]
+    return not saved or any(each.largest_number >= turns - 1 for each in saved)
+
+
 def compare(evidence: Evidence, read: FileUse, used: ResumedWith) -> list[Compared]:
     """Empty where the unbroken run made no step that could be compared."""
     writes = [use for use in evidence.of(FileUse) if use.is_write and use.path == read.path]
@@ -313,10 +318,9 @@ def compare(evidence: Evidence, read: FileUse, used: ResumedWith) -> list[Compar
     found = [one for three in states for one in (*_weights(three), *_optimizer(three))]
     counts = _moved_counters(passes)
     # The job may take its epoch from its count of steps, which shortened epochs leave too low.
-    keys = [key for each in evidence.of(Contents) if each.path == save.path for key in each.keys]
-    has_steps = (
-        not keys or any(map(_COUNTS_STEPS.search, keys)) or not all(map(_is_at_start, counts))
-    )
+    steps = sum(step.pid == save.pid and step.time < save.time for step in evidence.of(Stepped))
+    has_steps = _may_hold_count(evidence, save, steps // len(states))
+    has_steps |= not all(map(_is_at_start, counts))
     was_cut = any(each.begins_epoch and each.after_cut for each in own)
     may_be_derived = was_cut and has_steps and any(_turns_behind(c) > 0 for c in counts)
     may_be_derived &= not any(one.outcome == "lost" for one in found)

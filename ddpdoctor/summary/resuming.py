@@ -19,7 +19,7 @@ _RANKS = {"same": 0, "unknown": 1, "other": 2, "lost": 3}
 
 def resumed_from(evidence: Evidence) -> FileUse | None:
     """The first read of a checkpoint that the rehearsal wrote."""
-    saved = (use.path for use in evidence.of(FileUse) if use.is_write and use.is_checkpoint)
+    saved = (use.path for use in evidence.of(FileUse) if use.is_save)
     return first_read(evidence.side_run("resume"), {*evidence.end.diverted, *saved})
 
 
@@ -88,7 +88,7 @@ def gaps(evidence: Evidence) -> Iterator[NotExamined]:
             "resuming", "most ranks did not run, so a checkpoint may lack their parts"
         )
     elif not evidence.side_run("resume"):
-        saved = any(use.is_write and use.is_checkpoint for use in evidence.of(FileUse))
+        saved = any(use.is_save for use in evidence.of(FileUse))
         has_failed = saved or evidence.crashes or evidence.end.how not in ("exited", "done")
         why = "the run ended first" if has_failed else "it wrote no checkpoint"
         yield NotExamined("resuming", why, blocking=saved)

@@ -80,6 +80,27 @@ def test_arguments_that_name_a_file_from_the_end(job):
     assert result.report["run"]["resumed"] == "from final.pt, with --resume=final.pt", result
 
 
+REMOVING = """
+import argparse
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--resume")
+path, model = parser.parse_args().resume, torch.nn.Linear(2, 1)
+if path is not None:
+    model.load_state_dict(torch.load(path))
+model(torch.ones(2)).backward()
+torch.optim.SGD(model.parameters()).step()
+torch.save(model.state_dict(), "last.pt")
+os.remove("last.pt")
+"""
+
+
+def test_a_job_that_leaves_no_checkpoint_is_given_none(job):
+    result = job.script(REMOVING).rehearse("--resume-args", "--resume={checkpoint}")
+    result.assert_passes()
+    assert "it read no checkpoint" in result.not_examined and "Error" not in result.not_examined
+
+
 @pytest.mark.parametrize("is_faulty", [True, False])
 def test_a_distributed_checkpoint(job, is_faulty):
     body = f"""

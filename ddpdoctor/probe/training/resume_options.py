@@ -131,7 +131,7 @@ def call_trainer(name: str, keyword: str, real: Call, args: Any, kwargs: Any) ->
         if not process.plan.side_run:
             process.emit(ResumeOption(words=[CHECKPOINT], call=f"{prefix}{CHECKPOINT})"))
         elif option is not None and option.call.startswith(prefix):
-            process.emit(ResumeOption(call=option.call, is_set=keyword in given.arguments))
+            process.emit(ResumeOption(call=option.call, is_passed=keyword in given.arguments))
             given.arguments[keyword] = option.words[0]
     return real(*given.args, **given.kwargs)
 

@@ -62,15 +62,21 @@ def counting_from(first):
     return lambda step: {"counts": {"loop": Count("step", step - SAVED_AFTER + first, 1)}}
 
 
+def after_short_epochs(keys, largest_number):
+    cut = {"begins_epoch": True, "after_cut": True}
+    run = resumed(each=counting_from(0), unbroken=lambda step: cut if step == 3 else {})
+    return run.add(Contents(f"{FOLDER}/last.pt", keys, {}, largest_number=largest_number))
+
+
 class TestResumeDiffers(CheckExamples):
     check = "resume-differs"
 
     @pytest.mark.parametrize(
         ("at_first", "words"),
         [
-            ({"weights": state(0).weights}, "net.weight is as at the start"),
+            ({"weights": state(0).weights}, "nothing is restored of net.weight"),
             ({"weights": {"net.weight": [-3.0, 0.5]}}, "the training so far is lost"),
-            ({"followers": state(0).followers}, "ema.weight is as at the start"),
+            ({"followers": state(0).followers}, "nothing is restored of ema.weight"),
             ({"stateful": 0, "moments": {}}, "has lost its optimizer state"),
             ({"schedules": state(0).schedules}, "0 steps, not 5: the warm-up starts again"),
             ({"rates": state(0).rates, "schedules": []}, "0.1, not 0.6: the warm-up starts again"),
@@ -103,6 +109,18 @@ class TestResumeDiffers(CheckExamples):
             unbroken=lambda step: of_loader(step, step % length + 1),
         )
         self.assert_found(run, severity, LOADING, words)
+
+    def test_finds_other_values(self):
+        run = resumed({"weights": {"net.weight": [1.2, 2.0]}})
+        self.assert_found(run, "note", LOADING, "other values in net.weight")
+
+    def test_finds_a_lost_count_where_no_saved_number_could_give_it(self):
+        run = after_short_epochs(["model", "batch_norm", "epoch"], largest_number=1)
+        self.assert_found(run, "warning", LOADING, "step is 0, not 5")
+
+    def test_passes_a_start_that_a_saved_number_may_give(self):
+        report = self.assert_passes(after_short_epochs(["model", "n"], SAVED_AFTER))
+        assert [gap.what for gap in report.not_examined] == ["the resumed job's step count"]
 
     def test_finds_a_rank_that_loads_nothing(self):
         self.assert_found(resumed(ranks=2), "warning", LOADING, "only rank 0 has it, not rank 1")

@@ -63,6 +63,12 @@ class TestLossNotFinite(CheckExamples):
         run = losses(1.0, None, after_jump=True).add(SteppedOnNonFinite("w"))
         self.assert_found(run, "warning", LOSS, "moved the job's counter")
 
+    def test_passes_a_step_that_a_scaler_skips(self):
+        run = Run("rehearse")
+        for loss, factor in ((9.0, 8.0), (1.0, 4.0), (2.0, 4.0)):
+            run.add(Backward(0, BACKWARD, loss, scaler=(factor, 0)))
+        assert [step["loss"] for step in self.assert_passes(run.add(Stepped(1))).steps] == [3.0]
+
     def test_passes_a_step_that_is_left_out(self):
         report = self.assert_passes(losses(2.0, None, -1.0))
         assert dict(report.run)["steps"] == "loss 2 - -1; learning rate 0.1 0.05 0.0333"

@@ -41,9 +41,8 @@ def note(operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Any], resu
     if any(tensor.requires_grad for tensor in inputs) and torch.is_grad_enabled():
         if len(_lines) > _MOST_LINES:
             _lines.clear()
-        _lines.setdefault(
-            torch._C._autograd._get_sequence_nr() - 1, frames.user_line(sys._getframe())
-        )
+        if (node := torch._C._autograd._get_sequence_nr() - 1) not in _lines:
+            _lines[node] = frames.user_line(sys._getframe())
     for output in written or tensors_in((result,)):
         if _holds_floats(output):
             _trace(operator, output, inputs, written)

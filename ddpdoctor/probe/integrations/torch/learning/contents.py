@@ -7,6 +7,7 @@ import sys
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from itertools import islice
+from numbers import Integral
 from typing import Any
 
 from .....evidence.resuming import Contents
@@ -49,4 +50,6 @@ def note_save(saved: Any, file: Any) -> None:
         keys = [key for key in saved if isinstance(key, str)] if isinstance(saved, dict) else []
         parts = list(islice(_within(saved), _MOST_VALUES))
         has_optimizer = any(type(value) is dict and "param_groups" in value for _, value in parts)
-        process.emit(Contents(path, keys[:_MOST_KEYS], _refused_types(parts), has_optimizer))
+        numbers = [int(saved[key]) for key in keys if isinstance(saved[key], Integral)]
+        refused, largest = _refused_types(parts), min(max(numbers, default=0), sys.maxsize)
+        process.emit(Contents(path, keys[:_MOST_KEYS], refused, has_optimizer, largest))
