@@ -115,7 +115,7 @@ class Keeper:
 
 
 def main() -> None:
-    orders = json.loads(sys.stdin.buffer.readline())  # nothing follows until we have answered
+    orders = json.loads(_line())
     for number in _ENDING_SIGNALS:
         signal.signal(number, lambda *_: sys.exit(1))
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay below us
@@ -136,7 +136,8 @@ def _wake(pid: int) -> None:
 
 def _line() -> bytes:
     """Unbuffered, so that `select` knows whether there is another."""
-    return b"".join(iter(lambda: os.read(0, 1).strip(b"\n"), b""))
+    with open(0, "rb", buffering=0, closefd=False) as orders:
+        return orders.readline().strip()
 
 
 def _tell(**news: object) -> None:
