@@ -136,7 +136,8 @@ def _schedule(schedules: Three[Schedule], rates: list[float]) -> Compared:
     if unbroken.goes_by == "metric" and resumed.count == initial.count != unbroken.count_at_save:
         return Compared("learning rate", "other", f"{seen}: its best value and patience start anew")
     if resumed.count == unbroken.count_at_save:
-        return Compared("learning rate", "other", f"{seen}: it is saved before its step")
+        why = "not restored, or " * (resumed.count == initial.count) + "saved before its step"
+        return Compared("learning rate", "other", f"{seen}: it is {why}")
     if resumed.count == initial.count:
         return Compared("learning rate", "lost", f"{seen}: {_restart_of(rates + initial.ahead)}")
     return Compared("learning rate", "unknown")
