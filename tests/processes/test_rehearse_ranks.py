@@ -15,11 +15,12 @@ def test_a_healthy_job_with_everything_that_looks_like_a_fault(job):
         import contextlib, filelock, threading
         net = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4))
         net.spare = nn.Identity()
-        model, losses, updates = DDP(net), [], 0
+        model, losses, first, updates = DDP(net), [], 0, 0
         optimizer = sgd(model)
         if os.path.exists("last.pt"):
-            net.load_state_dict(torch.load("last.pt"))
-        for epoch in range(90):
+            weights, first, updates = torch.load("last.pt")
+            net.load_state_dict(weights)
+        for epoch in range(first, 90):
             sampler.set_epoch(epoch)
             for i, batch in enumerate(loader):
                 with contextlib.nullcontext() if (i + 1) % 5 == 0 else model.no_sync():
@@ -38,7 +39,7 @@ def test_a_healthy_job_with_everything_that_looks_like_a_fault(job):
                 # Longer than the other rank may be idle before it is suspected of hanging.
                 threading.Event().wait(6)
             if (epoch + 1) % 30 == 0 and rank == 0:
-                torch.save(net.state_dict(), "last.pt")
+                torch.save([net.state_dict(), epoch + 1, updates], "last.pt")
             torch.save(losses[-1].item(), f"loss-{rank}.pt")
             with filelock.FileLock("seen.lock"):
                 open("seen.txt", "w").write(str(epoch))
