@@ -90,7 +90,8 @@ def gaps(evidence: Evidence) -> Iterator[NotExamined]:
     elif not evidence.side_run("resume"):
         saved = any(use.is_save for use in evidence.of(FileUse))
         has_failed = saved or evidence.crashes or evidence.end.how not in ("exited", "done")
-        why = "the run ended first" if has_failed else "it wrote no checkpoint"
+        where = " outside the folders of --allow-write" * bool(evidence.end.written)
+        why = "the run ended first" if has_failed else f"it wrote no checkpoint{where}"
         yield NotExamined("resuming", why, blocking=saved)
     elif why := evidence.why_side_run_stopped("resume"):
         yield NotExamined("resuming", why, blocking=True)

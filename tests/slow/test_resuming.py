@@ -131,3 +131,52 @@ def test_a_distributed_checkpoint(job, is_faulty):
     result = rehearse_ranks(job, body)
     assert result.alarms() == ["resume-differs"] * is_faulty, result
     assert ("optimizer state" in result.report["run"]["resumed"]) != is_faulty, result
+
+
+SEEDED_EPOCHS = """
+import random
+import numpy
+
+class Shuffling(Sampler):
+    def __init__(self, generator):
+        self.generator = generator
+    def __len__(self):
+        return 256
+    def __iter__(self):
+        order = list(range(256))
+        self.generator.shuffle(order)
+        return iter(order)
+
+model, first = torch.nn.Linear(2, 1), 0
+optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+if os.path.exists("last.pt"):
+    weights, first = torch.load("last.pt")
+    model.load_state_dict(weights)
+for epoch in range(first, 50):
+    for batch in DataLoader(Numbers(256), 4, {order}):
+        model(batch).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.save((model.state_dict(), epoch + 1), "last.pt")
+"""
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        "shuffle=True, generator=torch.Generator().manual_seed(epoch)",
+        "sampler=Shuffling(random.Random(epoch))",
+        "sampler=Shuffling(numpy.random.default_rng(epoch))",
+    ],
+)
+def test_examining_a_loader_leaves_its_seeded_order_as_it_is(job, order):
+    result = job.script(SEEDED_EPOCHS.format(order=order)).rehearse("--workers", "0")
+    assert result.report["run"]["resumed"].endswith("data") and not result.findings(), result
+
+
+def test_a_checkpoint_among_real_files_is_not_resumed_from(job, tmp_path):
+    (real := tmp_path / "real").mkdir()
+    text = SEEDED_EPOCHS.format(order="shuffle=True").replace("last.pt", f"{real}/last.pt")
+    result = job.script(text).rehearse("--workers", "0", "--allow-write", real)
+    assert (real / "last.pt").exists() and result.status == 0, result
+    assert "no checkpoint outside the folders of --allow-write" in result.not_examined, result

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...evidence.measures import HoldingKind
@@ -107,6 +108,10 @@ class _Generator(GeneratorType):
 
     def position(self, generator: Any) -> tuple[int, Any]:
         return _position(generator.bit_generator.state)
+
+    def restorer(self, generator: Any) -> Callable[[], object]:
+        bits = generator.bit_generator
+        return functools.partial(setattr, bits, "state", bits.state)
 
 
 INTEGRATION = Integration(

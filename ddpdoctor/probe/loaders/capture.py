@@ -211,7 +211,8 @@ def _tracked_of(loader: Any) -> TrackedLoader:
 
 @contextlib.contextmanager
 def _examining(tracked: TrackedLoader) -> Iterator[None]:
-    with _lock(), generators.global_states_kept(), sampler_counts_kept(tracked.loader):
+    ordering = [tracked.loader, *samplers(tracked.loader)]
+    with _lock(), generators.states_kept(ordering), sampler_counts_kept(tracked.loader):
         try:
             yield
         except Exception as error:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ...evidence.measures import Draws, GeneratorKind
 from ..core import frames
 from ..core.registry import Registry
-from ..introspect import source
+from ..introspect import source, values
 from ..introspect.object_graph import Held
 
 _STEPS = 96
@@ -96,9 +96,14 @@ def owned(roots: dict[str, Any]) -> list[Found]:
 
 
 @contextlib.contextmanager
-def global_states_kept() -> Iterator[None]:
-    """Ranks run different trials, and may count on drawing the same numbers afterwards."""
-    restorers = [each.type.restorer(each.held.value) for each in global_ones()]
+def states_kept(holders: Sequence[Any]) -> Iterator[None]:
+    """Of the global ones, and of those that are attributes of `holders`.
+
+    Ranks run different trials and a resumed job runs none, but they must draw alike afterwards.
+    """
+    held = [value for holder in holders for value in values.attributes(holder).values()]
+    held += [each.held.value for each in global_ones()]
+    restorers = [its_type.restorer(value) for value in held if (its_type := type_of(value))]
     try:
         yield
     finally:
