@@ -299,7 +299,9 @@ def sample_warning(evidence: Evidence) -> Iterator[Finding]:
         is_about_code = count > max(_MARKER_SHARE * sum(scan.done for scan in scans), 8)
         is_start_up = all(bad.repeats is False for bad in group if bad.repeats is not None)
         is_harmless = is_about_code or is_start_up or bool(_HARMLESS.search(failure.message))
-        what = failure.type if failure.type.endswith(("Image", "Disagree")) else "a warning"
+        what = (
+            failure.type if failure.type.endswith(("Image", "Disagree", "Media")) else "a warning"
+        )
         advice = (
             "Look at these: a decoder that complains may have filled part of the image with grey."
         )

@@ -10,6 +10,8 @@ from .base import Failure, Frame, Record, ScriptRecord, Value
 FaultKind = Literal[
     "crash", "hang", "error", "collate", "memory", "nonfinite", "label", "warning", "swallowed"
 ]
+# The `detail` of an error that is ours: a file in a folder was not decoded.
+UNDECODED = "not decoded"
 Aspect = Literal["none", "type", "keys", "dtype", "rank", "size"]
 # "absorbs": the batch looks like any other. "passes": no error, but the batch differs.
 Collating = Literal["fails", "absorbs", "passes", "untried"]

@@ -45,6 +45,10 @@ class Heartbeat:
         if stage != IDLE and not self.keeps_last_file:
             _FILES.pack_into(self._page, _HEAD.size, position, 0)
 
+    def go_on(self) -> None:
+        """The same sample is still loading."""
+        self._page[: _HEAD.size] = _HEAD.pack(time.monotonic(), *self.read()[1:])
+
     def add_file(self, path: str) -> None:
         position = _HEAD.unpack_from(self._page)[2]
         owner, used = _FILES.unpack_from(self._page, _HEAD.size)

@@ -12,10 +12,10 @@ from ..evidence.devices import DeviceInChild, DeviceInThread, HandOff
 from ..evidence.job import Finished, NotExamined, Patched, ScriptStarted
 from ..evidence.loaders import LoaderBuilt, LoaderTaken, Trial
 from ..evidence.rehearsal import Collective, LoopEnded, Stepped
-from ..evidence.scan import BadSample, IdleDataset, ScanEnded
+from ..evidence.scan import UNDECODED, BadSample, IdleDataset, ScanEnded, topic_of
 from ..evidence.units import counted
 from ..evidence.view import Evidence, LoaderView
-from ..paths import place_text
+from ..paths import place_text, shown
 from . import branches, forecast, real_size, rehearsal, resuming, shape_only, waiting
 from .coverage import cell_name, patch_trouble, scan_extent
 
@@ -31,7 +31,8 @@ _STOPS = {
 # What shows that a script without loaders was examined all the same.
 _EXAMINED = (HandOff, DeviceInChild, DeviceInThread)
 _REHEARSED = (Stepped, LoopEnded, Collective)
-_BY_DESIGN = ("warning: ", "nonfinite: Inf")
+_BY_DESIGN = ("warning: ", "nonfinite: Inf", topic_of("error", UNDECODED))
+_REASONS_TOLD = 3
 _CUT_OFF = {"interrupted": "it was interrupted", "diverged": "its ranks fell out of step"}
 
 
@@ -113,7 +114,9 @@ def _every_loader(evidence: Evidence) -> Iterator[NotExamined]:
 def _of_loader(evidence: Evidence, view: LoaderView) -> Iterator[NotExamined]:
     facts = view.facts
     if not facts.framework and not facts.length:
-        yield NotExamined(f"the folder {view.name}", "it has no images", blocking=True)
+        yield NotExamined(
+            f"the folder {view.name}", "it has no file of a known kind", blocking=True
+        )
         return
     delivered = any(result.batches or result.failure for result in view.cells)
     if facts.length == 0 or (view.cells and not delivered and all(r.exhausted for r in view.cells)):
@@ -198,13 +201,26 @@ def _of_scan(evidence: Evidence, view: LoaderView) -> Iterator[NotExamined]:
     if sum(not s.same_as for s in ended) > 1 and evidence.world_size > evidence.ranks_run:
         what = f"the samples of {view.name} on the ranks that did not run"
         yield NotExamined(what, "each rank has its own; --nproc runs more ranks", blocking=True)
-    ours: dict[str, set[str]] = {}
+    yield from _not_loaded_by_our_doing(evidence, view)
+
+
+def _not_loaded_by_our_doing(evidence: Evidence, view: LoaderView) -> Iterator[NotExamined]:
+    is_folder = not view.facts.framework
+    ours: dict[str, dict[str, list[str]]] = {}
     for bad in evidence.bad_samples(view):
         if bad.failure.attribution and bad.repeats is not False:  # or it has loaded since
-            why = bad.failure.attribution.text if len(ours) < 3 else next(iter(ours))
-            ours.setdefault(why, set()).add(str(bad.sample.index))
-    for why, indexes in ours.items():
-        yield NotExamined(f"{counted(len(indexes), 'sample')} of {view.name}", why, blocking=True)
+            is_told = len(ours) < _REASONS_TOLD or is_folder  # which has few kinds of reason
+            why = bad.failure.attribution.text if is_told else next(iter(ours))
+            ours.setdefault(why, {})[str(bad.sample.index)] = bad.sample.files
+    for why, files in ours.items():
+        what = f"{counted(len(files), 'file' if is_folder else 'sample')} of {view.name}"
+        example = min(filter(None, files.values()), default=None) if is_folder else None
+        what += f" ({shown(example[0])}{', ...' * (len(files) > 1)})" if example else ""
+        yield NotExamined(what, why, blocking=True)
+    topic = topic_of("error", UNDECODED)
+    if more := sum(scan.unlisted.get(topic, 0) for scan in evidence.about(view, ScanEnded)):
+        what = f"{counted(more, 'more file')} of {view.name}"
+        yield NotExamined(what, "they were not decoded either", blocking=True)
 
 
 _OF_ANY_JOB: tuple[Goal, ...] = (_all_that_was_met, _the_script, shape_only.gaps)

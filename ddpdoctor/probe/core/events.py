@@ -33,6 +33,8 @@ worker_starting: Event[Callable[[], None]] = Event()
 
 # In a loader's worker or a scanner, before it loads.
 became_worker: Event[Callable[[], None]] = Event()
+# A sample that takes long has got a piece further.
+sample_progressed: Event[Callable[[], None]] = Event()
 
 stand_in_started: Event[Callable[[], None]] = Event()
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from ...evidence.base import Failure
 from ...evidence.loaders import Loader
-from ...evidence.scan import FaultKind, topic_of
+from ...evidence.scan import UNDECODED, FaultKind, topic_of
 from ...protocol import guard, heartbeat
 from ..core import attribution, events, stack_dumps
 from ..core.process import process
@@ -115,6 +115,7 @@ class Scanner:
             loader.worker_init_fn(number % count)
         self._listener = sample_output.Listener()
         events.file_read.add(self._note_file)
+        events.sample_progressed.add(self._heartbeat.go_on)
         context.pause_stand_in()
         events.became_worker.emit()
 
@@ -144,9 +145,10 @@ class Scanner:
     def _send_error(self, position: int, error: BaseException) -> None:
         is_memory = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
         self._listener.take()
-        self._send(
-            position, "memory" if is_memory else "error", lambda: attribution.failure_of(error)
-        )
+        kind: FaultKind = "memory" if is_memory else "error"
+        # Files that lack a decoder must not use up the room for those that are damaged.
+        is_ours = not self._job.facts.framework and attribution.EXPLAINERS.ask(error)
+        self._send(position, kind, lambda: attribution.failure_of(error), UNDECODED * bool(is_ours))
 
     def _send_findings(self, message: str, stop: int) -> None:
         self._heartbeat.beat(heartbeat.IDLE)

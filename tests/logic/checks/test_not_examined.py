@@ -199,7 +199,7 @@ class TestScans:
 
     def test_a_folder_without_images(self):
         run, _ = with_loader("scan-dataset", name="images", framework="", length=0)
-        assert_listed(run, "incomplete", ("the folder images", "it has no images"))
+        assert_listed(run, "incomplete", ("the folder images", "it has no file of a known kind"))
 
     def test_bad_samples_beyond_the_list_but_not_warnings_or_masks(self):
         run, loader = with_loader("scan-dataset")
