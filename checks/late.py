@@ -13,6 +13,7 @@ from ddpdoctor.finding import Finding, Fix, check
 from ddpdoctor.paths import place_text
 
 from .common import cause_of, failure_evidence, message_text, stack_details
+from .dealt import naming_dealt_batch
 from .known_errors import with_cause
 
 
@@ -64,7 +65,7 @@ def late_crash(evidence: Evidence) -> Iterator[Finding]:
             cause=cause_of(failure),
             explains=[crash.id],
         )
-        yield with_cause(finding, failure)
+        yield naming_dealt_batch(evidence, with_cause(finding, failure), crash.time, crash.pid)
     yield from _schedulers_that_run_out(evidence)
     yield from _crashes_in_shutdown(evidence)
 

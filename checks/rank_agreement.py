@@ -19,6 +19,7 @@ from ddpdoctor.summary.rehearsal import call_text
 
 from . import deliveries, live
 from .common import grouped, listed
+from .dealt import naming_dealt_batch
 
 # A check puts this into `explains` to claim the ranks' divergence or deadlock. One name is enough,
 # as a run has at most one.
@@ -62,7 +63,7 @@ def unused_parameters(evidence: Evidence) -> Iterator[Finding]:
         on_all = len(records) == evidence.ranks_run
         details = [("effect", "DDP never finishes averaging: the next step raises, or ranks hang")]
         details += [("on", numbered("rank", (r.rank for r in records)) + " only")] * (not on_all)
-        yield Finding(
+        finding = Finding(
             "error",
             f"{listed(shown)} {'get' if len(names) > 1 else 'gets'} no gradient",
             records[0].place,
@@ -75,6 +76,7 @@ def unused_parameters(evidence: Evidence) -> Iterator[Finding]:
             {"parameters": names},
             explains=_aftermath(evidence, min(record.time for record in records)),
         )
+        yield naming_dealt_batch(evidence, finding, records[0].time, records[0].pid)
 
 
 def _batches_by_rank(evidence: Evidence, view: LoaderView) -> dict[int, int]:
@@ -207,7 +209,7 @@ def collective_mismatch(evidence: Evidence) -> Iterator[Finding]:
             details.append(
                 ("before", f"they agreed on {agreed}, up to {call_text(divergence.before)}")
             )
-        yield Finding(
+        finding = Finding(
             "error",
             title,
             odd.place,
@@ -216,6 +218,8 @@ def collective_mismatch(evidence: Evidence) -> Iterator[Finding]:
             {"ranks": {str(r): call_text(c) for r, c in divergence.calls.items()}},
             explains=_aftermath(evidence, divergence.time),
         )
+        began = min(call.time for call in divergence.calls.values() if call)
+        yield naming_dealt_batch(evidence, finding, began, until=divergence.time)
     for deadlock in evidence.of(Deadlock)[:1]:
         waiting = CollectiveMatcher(evidence.records).waiting()
         stacks = dict(zip(deadlock.ranks, deadlock.stacks, strict=True))
@@ -227,7 +231,7 @@ def collective_mismatch(evidence: Evidence) -> Iterator[Finding]:
             (odd,) = waiting.values()
             title, place = f"rank {odd.rank} calls {odd.kind}, and the others do not", odd.place
             fix = Fix(_SAME_ORDER)
-        yield Finding(
+        finding = Finding(
             "error",
             title,
             place or innermost_user_frame(stacks[min(stacks)]),
@@ -235,6 +239,7 @@ def collective_mismatch(evidence: Evidence) -> Iterator[Finding]:
             [*((f"rank {rank}", texts[rank]) for rank in sorted(texts)), _HANG],
             {"ranks": {str(rank): text for rank, text in texts.items()}},
         )
+        yield naming_dealt_batch(evidence, finding, deadlock.time)
 
 
 def _where(stack: list[Frame]) -> str:

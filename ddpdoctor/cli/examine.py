@@ -179,11 +179,9 @@ def _plan_scan(plan: Plan, settings: Settings, job: target.Target) -> None:
     plan.sample, plan.shard = settings.sample, options.parse_shard(settings.shard)
     plan.num_classes, plan.ignore_labels = settings.num_classes, list(settings.ignore_label or ())
     plan.launch, plan.resume = nodes.launch_of_this_process(), settings.resume
-    if plan.launch is None:
+    if plan.launch is None or not plan.launch.rank:
         plan.state_path = scan_state.prepare(settings.state, job, plan)
-    elif settings.resume or settings.state:
-        raise WrongUse("a scan under torchrun keeps no state", "Use --shard I/N, which can resume")
-    else:
+    if plan.launch is not None:
         plan.cpus = max(1, plan.cpus // nodes.ranks_on_this_node())
 
 

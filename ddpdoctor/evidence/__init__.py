@@ -7,6 +7,7 @@ from . import aliases
 from .attached import Sampled
 from .base import Attribution, Failure, Frame, Record
 from .devices import Accelerator, DeviceInChild, DeviceInThread, DeviceInWorker, HandOff
+from .extremes import Dealt, DealtEnded, Learnt, Limit
 from .full_size import Checkpoints, MemoryKept, MemoryPeak, ShapeOnly
 from .job import (
     Crash,
@@ -59,6 +60,7 @@ from .rehearsal import (
     Wrapped,
 )
 from .scan import BadSample, Oddity, Sample, ScanEnded
+from .splits import Classes, Overlap
 from .survey import AllReduced, Node, Peers, Surveyed
 from .view import Evidence, LoaderView
 
@@ -71,11 +73,14 @@ __all__ = [
     "BatchLoaded",
     "Branches",
     "Checkpoints",
+    "Classes",
     "Collective",
     "Crash",
     "Culprit",
     "Cycled",
     "Deadlock",
+    "Dealt",
+    "DealtEnded",
     "DeviceChosen",
     "DeviceInChild",
     "DeviceInThread",
@@ -100,6 +105,8 @@ __all__ = [
     "JobEnded",
     "Joined",
     "Launched",
+    "Learnt",
+    "Limit",
     "Loader",
     "LoaderView",
     "LoopEnded",
@@ -111,6 +118,7 @@ __all__ = [
     "NotExamined",
     "Oddity",
     "Ordering",
+    "Overlap",
     "PatchResult",
     "Patched",
     "Peers",

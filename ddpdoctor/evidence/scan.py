@@ -8,10 +8,13 @@ from typing import Any, Literal
 from .base import Failure, Frame, Record, ScriptRecord, Value
 
 FaultKind = Literal[
-    "crash", "hang", "error", "collate", "memory", "nonfinite", "label", "warning", "swallowed"
-]
+    "crash", "hang", "error", "collate", "memory", "nonfinite", "label", "warning", "swallowed",
+    "limit",
+]  # fmt: skip
 # The `detail` of an error that is ours: a file in a folder was not decoded.
 UNDECODED = "not decoded"
+# And of a warning that a decoder would have refused the file, had it not been told otherwise.
+HIDDEN_DAMAGE = "hidden damage"
 Aspect = Literal["none", "type", "keys", "dtype", "rank", "size"]
 # "absorbs": the batch looks like any other. "passes": no error, but the batch differs.
 Collating = Literal["fails", "absorbs", "passes", "untried"]
@@ -80,6 +83,10 @@ class BadSample(Record):
     detail: str = ""
     # One of the files that it tried to open is not there.
     lacks_file: bool = False
+    # Samples mix files at random, so its files are at fault in whichever sample draws them.
+    blames_files: bool = False
+    # It only happened to draw such a file, for which another sample stands.
+    is_bystander: bool = False
 
     @property
     def topic(self) -> str:

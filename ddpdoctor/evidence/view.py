@@ -198,6 +198,18 @@ class Evidence:
             return False
         return self._probably_trains_on(loader, fed)
 
+    def validates_on(self, loader: LoaderView) -> bool:
+        """Whether it probably does. A second source of training data is mostly shuffled."""
+        facts = loader.facts
+        if self.trains_on(loader):
+            return False
+        is_plain = not (facts.shuffled or facts.is_idle or facts.iterated)
+        return (
+            is_plain
+            or (facts.without_grad and facts.iterated)
+            or bool(_EVALUATION.search(facts.name))
+        )
+
     def _probably_trains_on(self, loader: LoaderView, fed: set[str]) -> bool:
         """Where the run did not show it, as for a loader whose turn had not come."""
         facts = loader.facts

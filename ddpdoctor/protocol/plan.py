@@ -116,6 +116,10 @@ class Plan(Value):
     too_large: str = ""
     # Its made-up values are those of a model that is always right.
     is_hopeful: bool = False
+    # The script does not get to a training step, so a scan does not wait for that.
+    scans_at_once: bool = False
+    # A rehearsal may bring an epoch's last batch forward.
+    deals_last: bool = True
     # A scan lets the job train, shortened, to see what becomes of these datasets.
     awaited_datasets: list[str] = field(default_factory=list)
 
@@ -186,6 +190,10 @@ class RunFolder:
 
     def finish_flag(self, stage: int) -> str:
         return self.note(f"finish-{stage}")
+
+    def go_on_flag(self, stage: int) -> str:
+        """A scan has batches to try on the model, so the ranks are to go past their first step."""
+        return self.note(f"go-on-{stage}")
 
     def ended_flag(self, stage: int) -> str:
         return self.note(f"ended-{stage}")

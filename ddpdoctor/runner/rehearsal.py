@@ -26,7 +26,7 @@ from ..evidence.job import (
 from ..evidence.rehearsal import SideRun, Stepped, WantsLauncher
 from ..protocol.plan import Plan
 from ..protocol.seat import DEFAULT_RANKS
-from . import attribution, made_up_values, real_size
+from . import attribution, dealing, made_up_values, real_size
 from .attempt import Attempt, Observer
 from .machine import gpu_memory
 from .resuming import Resuming
@@ -80,6 +80,12 @@ class Rehearsal(Resuming):
         return self._attempt("its ranks did not join each other; running it alone")
 
     def _confirm(self, last: Attempt) -> Attempt:
+        if dealing.may_have_upset(last) and not self._observer.interrupted:
+            self._plan.deals_last = False
+            self._keep(last)
+            last = self._attempt(
+                "it failed after a short batch was brought forward; leaving that out"
+            )
         return self._with_more_turns(super()._confirm(last))
 
     def _attempt(self, why: str = "", **changes: object) -> Attempt:

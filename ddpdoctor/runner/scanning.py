@@ -1,13 +1,17 @@
-"""A scan's further run: let the job train, for datasets that would not load before it had."""
+"""A scan's further runs: for a script that never trains, and for datasets that need it to."""
 
 from __future__ import annotations
 
 from ..evidence.base import Record
+from ..evidence.extremes import ScanPostponed
 from ..evidence.job import Finished, Machine
 from ..evidence.loaders import Loader
 from ..evidence.measures import Inventory
-from ..evidence.scan import BadSample, FailedInUse, IdleDataset, Oddity, ScanEnded
+from ..evidence.scan import BadSample, FailedInUse, IdleDataset, Oddity, ScanEnded, ScanProgress
+from ..evidence.splits import Fingerprinted
 from ..evidence.view import Evidence
+from ..protocol.plan import Plan, RunFolder
+from . import dealing, overlap
 from .attempt import Attempt
 from .examination import Examination
 
@@ -16,6 +20,26 @@ _FATAL = ("error", "crash", "hang", "memory", "collate")
 
 
 class Scan(Examination):
+    def _afterwards(self, plan: Plan, result: Attempt, folder: RunFolder) -> None:
+        dealing.drop_aftermath(result)
+        if result.of(Fingerprinted) and not self._observer.interrupted:
+            evidence = Evidence(plan.command, "", [self._machine, *result.records])
+            result.records[-1:-1] = overlap.find(evidence, folder)
+
+    def run(self, machine: Machine) -> Evidence:
+        self._machine = machine
+        return super().run(machine)
+
+    def _complete(self, last: Attempt) -> Attempt:
+        """A scan that waited for the first step in vain is made before it, in another run."""
+        begun = {r.loader for r in last.records if isinstance(r, (ScanProgress, ScanEnded))}
+        is_owed = any(record.loader not in begun for record in last.of(ScanPostponed))
+        if is_owed and self._can_retry(last):
+            self._plan.scans_at_once = True
+            self._keep(last)
+            last = self._attempt("it did not get to a training step; scanning without the model")
+        return super()._complete(last)
+
     def _follow_up(self, last: Attempt, machine: Machine) -> None:
         evidence = Evidence("scan-dataset", "", [machine, *self._kept, *last.records])
         unset = {v.facts.key: v.name for v in evidence.loaders if evidence.is_not_set_up(v)}

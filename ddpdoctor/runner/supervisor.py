@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from ..evidence.base import Frame, Record, innermost_user_frame
+from ..evidence.extremes import DealingBegan, DealingEnded
 from ..evidence.full_size import TooLarge
 from ..evidence.job import (
     FATAL_SIGNALS,
@@ -57,6 +58,7 @@ _ANSWER_SECONDS = 3.0
 _PAUSED_SECONDS = 600.0
 _STARTING_SECONDS = 15.0
 _MISSING_PEERS_SECONDS = 10.0
+_IDLE_IN_DEALING, _QUIET_IN_DEALING = 10.0, 60.0
 # A rank can fill a gigabyte between two looks, and the kernel must not be the one to end it.
 _MOST_RESERVE, _RESERVE_SHARE = 1536 << 20, 0.1
 
@@ -75,6 +77,7 @@ class Supervisor:
         self._watchdogs: dict[int, Watchdog] = {}
         self._known_hangs: list[Frame] = []
         self._scanning: set[int] = set()
+        self._dealing: set[int] = set()
         self._stages = Stages(job, folder)
         self._begin_stage()
         self._has_crashed = self._lost_a_trial = self._is_to_restart = False
@@ -182,6 +185,10 @@ class Supervisor:
                 self._save(record)
             case ScanEnded():
                 self._scanning.discard(pid)
+            case DealingBegan():
+                self._dealing.add(pid)
+            case DealingEnded(has_stopped=has_stopped):
+                self._dealing = set() if has_stopped else self._dealing - {pid}
             case SavedMidway():
                 self._keep_files(record)
 
@@ -233,11 +240,20 @@ class Supervisor:
             return "stalled"
         if self._watchdogs or any(map(is_alive, self._scanning)):
             return None
+        if self._is_dealing():
+            return None
         if self._is_too_large:  # only now, as another rank's trial or scan still counts
             return "done"
         how = self._verdict_on_script(self._clock.now())
         has_next = self._plan.has_stages and not self._has_crashed and self._job.status is None
         return self._release_stage() if how == "done" and has_next else how
+
+    def _is_dealing(self) -> bool:
+        """A scan is trying batches on the model, in a script that has finished otherwise."""
+        quiet = self._clock.now() - self._heard_at
+        is_stuck = min(quiet, self._activity.idle_seconds()) > _IDLE_IN_DEALING
+        is_lost = self._has_crashed or is_stuck or quiet > _QUIET_IN_DEALING
+        return not is_lost and any(map(is_alive, self._dealing))
 
     def _release_stage(self) -> Ending | None:
         stopped = [pid for pid, reason in self._finished.items() if reason != "end"]

@@ -18,7 +18,7 @@ from ..evidence.units import counted
 from ..evidence.view import Evidence, LoaderView
 from ..finding import Cell, CellOutcome, LoaderSummary
 from ..paths import place_text, shown
-from . import environment, forecast, real_size, rehearsal, shape_only, waiting
+from . import environment, extremes, forecast, real_size, rehearsal, shape_only, waiting
 
 _WORST_FIRST = ("crash", "hang", "error", "wrong-data", "ok", "skipped")
 
@@ -92,6 +92,7 @@ def scan_extent(evidence: Evidence, view: LoaderView) -> dict[str, Any] | None:
         "nodes": max((scan.nodes for scan in real), default=1),
         "lost_nodes": [rank for scan in real for rank in scan.lost_nodes],
         "label_fields": sorted({path for scan in real for path in scan.label_fields}),
+        "limits": extremes.as_data(evidence, view),
     }
 
 
@@ -122,6 +123,7 @@ def run_summary(evidence: Evidence) -> list[tuple[str, str]]:
         lines.append(("ranks", f"{evidence.ranks_run}{of_all} {verb}"))
     lines += real_size.lines(evidence)
     lines += rehearsal.lines(evidence) if evidence.command == "rehearse" else ()
+    lines += extremes.lines(evidence)
     for seen in evidence.of(Accelerator)[-1:]:
         name = seen.kind.upper()
         lines.append(("devices", f"a stand-in for {name}" if seen.simulated else f"{name}, real"))

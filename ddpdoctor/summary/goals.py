@@ -13,10 +13,11 @@ from ..evidence.job import Finished, NotExamined, Patched, ScriptStarted
 from ..evidence.loaders import LoaderBuilt, LoaderTaken, Trial
 from ..evidence.rehearsal import Collective, LoopEnded, Stepped
 from ..evidence.scan import UNDECODED, BadSample, IdleDataset, ScanEnded, topic_of
+from ..evidence.splits import Fingerprinted
 from ..evidence.units import counted
 from ..evidence.view import Evidence, LoaderView
 from ..paths import place_text, shown
-from . import branches, forecast, real_size, rehearsal, resuming, shape_only, waiting
+from . import branches, extremes, forecast, real_size, rehearsal, resuming, shape_only, waiting
 from .coverage import cell_name, patch_trouble, scan_extent
 
 Goal = Callable[[Evidence], Iterable[NotExamined]]
@@ -175,6 +176,13 @@ def _every_sample(evidence: Evidence) -> Iterator[NotExamined]:
         yield NotExamined(f"dataset {idle.name}", why, blocking=not idle.is_unused)
 
 
+def _whole_splits(evidence: Evidence) -> Iterator[NotExamined]:
+    is_partial = not all(scan.is_whole for scan in evidence.of(Fingerprinted))
+    if is_partial and any(map(evidence.validates_on, evidence.loaders)):
+        why = "only the samples that this run scanned on this node were compared"
+        yield NotExamined("all overlap of the validation and training data", why)
+
+
 def _of_scan(evidence: Evidence, view: LoaderView) -> Iterator[NotExamined]:
     if evidence.is_not_set_up(view):
         raised = [b.failure for b in evidence.about(view, BadSample) if b.kind == "error"]
@@ -226,7 +234,7 @@ def _not_loaded_by_our_doing(evidence: Evidence, view: LoaderView) -> Iterator[N
 _OF_ANY_JOB: tuple[Goal, ...] = (_all_that_was_met, _the_script, shape_only.gaps)
 GOALS: dict[str, tuple[Goal, ...]] = {
     "check": (*_OF_ANY_JOB, _every_loader),
-    "scan-dataset": (*_OF_ANY_JOB, _every_sample, _every_loader),
+    "scan-dataset": (*_OF_ANY_JOB, _every_sample, _every_loader, extremes.gaps, _whole_splits),
     "rehearse": (
         *_OF_ANY_JOB,
         branches.late_branches,

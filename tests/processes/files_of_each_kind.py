@@ -56,6 +56,21 @@ def film(container, codec="mpeg4"):
     return written(write)
 
 
+def piped(container, codec, **options):
+    """As FFmpeg writes it where it cannot go back to fill in the length."""
+
+    class Pipe(io.BytesIO):
+        def seekable(self):
+            return False
+
+    frame = av.AudioFrame.from_ndarray((SOUND[None] * 2**15).astype("i2"), "s16", "mono")
+    frame.sample_rate, file = 16_000, Pipe()
+    with av.open(file, "w", container, options=options) as out:
+        stream = out.add_stream(codec, 16_000, layout="mono")
+        out.mux([*stream.encode(frame), *stream.encode()])
+    return file.getvalue()
+
+
 def array(values=SOUND):
     return written(lambda file: np.save(file, values))
 
@@ -106,6 +121,9 @@ def valid():
             f"sound.{kind.lower()}": recording(kind)
             for kind in ("WAV", "FLAC", "OGG", "MP3", "AIFF")
         },
+        **{f"{kind}.wav": recording(kind) for kind in ("RF64", "NIST")},
+        "sound.au": recording("AU"),
+        "sound.caf": recording("CAF"),
         "film.mp4": film("mp4"),
         "film.mkv": film("matroska"),
         "film.avi": film("avi"),

@@ -45,6 +45,8 @@ def test_valid_files_of_each_kind_pass(job):
     odd = {
         "saved on windows.jsonl": b'\xef\xbb\xbf{"a": NaN}\r\n\r\n{"a": "\xe9\xa1\x94"}',
         "piped.wav": bytes(piped),
+        "piped.flac": made.piped("flac", "flac"),
+        "no index.mp3": made.piped("mp3", "mp3", write_xing="0"),
         "silence.WAV": made.plain_wav(16_000),
         "packed on a mac.zip": made.zipped({"__MACOSX/._0.jpg": b"\0\5\26\7", "folder/": b""}),
         "mostly white.webp": made.written(lambda file: drawing.save(file, "WEBP")),
@@ -71,6 +73,11 @@ def test_damage_that_leaves_the_size_as_it_was(job):
         "member.zip": zeroed(VALID["shard.zip"], 0.5, 0.51),
         "frames.flac": zeroed(VALID["sound.flac"], 0.5, 0.6),
         "header.tar": whole[:1024] + b"?" * 512 + whole[1536:],
+        "download.tar": zeroed(made.tar({f"{n}.txt": b"a" * 3000 for n in range(9)}), 0.4),
+        "download.ogg": zeroed(VALID["sound.ogg"], 0.6),
+        "download.mkv": zeroed(VALID["film.mkv"], 0.3),
+        "download.arrow": zeroed(VALID["stream.arrow"], 0.6),
+        "strip.tif": zeroed(made.picture("TIFF", compression="tiff_adobe_deflate"), 0.4, 0.5),
         "between members.tar": whole[:2048],
         "member.tar": made.tar(
             {"7.jpg": made.picture("JPEG")[:900], "8.jpg": made.picture("JPEG")}

@@ -21,6 +21,7 @@ from ...protocol.seat import SEAT_VARIABLE, Seat
 from . import events
 
 Role = Literal["job", "worker"]
+_WIND_DOWN_SECONDS = 1.0
 
 
 class Reimported(BaseException):
@@ -85,6 +86,10 @@ class Process:
     def now(self) -> float:
         """The job's own time. Use it for every budget: it stands still while the job must wait."""
         return self._seconds[0]
+
+    def is_out_of_time(self) -> bool:
+        """With a moment left to report in."""
+        return time.monotonic() > (self.plan.deadline or float("inf")) - _WIND_DOWN_SECONDS
 
     def claim(self, name: str) -> bool:
         """True in the first process of the job that asks."""

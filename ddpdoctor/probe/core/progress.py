@@ -22,6 +22,8 @@ class Progress:
         self.last_loader = ""
         self.spent_loaders: set[str] = set()
         self._finished_in = 0
+        # It has been examined, and goes on only so that a scan can try batches on its model.
+        self.is_past_finish = False
 
     def note_batch(self, loader: str, is_replayed: bool = False) -> None:
         self.last_loader = loader
@@ -45,6 +47,9 @@ class Progress:
 
     def note_finish(self) -> None:
         self._finished_in = os.getpid()
+
+    def note_going_on(self) -> None:
+        self.is_past_finish = True
 
     def has_finished(self) -> bool:
         return self._finished_in == os.getpid()

@@ -52,6 +52,9 @@ class Array(ArrayType):
         is_alike = len(set(map(operator.attrgetter("shape"), arrays))) == 1
         return is_alike and bool(_numpy().isfinite(arrays).all())
 
+    def stacked(self, arrays: Sequence[Any]) -> Any:
+        return _numpy().stack(arrays)
+
     def holding_kind(self, array: Any) -> HoldingKind:
         if array.dtype.hasobject:
             return "objects"

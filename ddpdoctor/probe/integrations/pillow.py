@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import sys
+import threading
 from typing import Any
 
 from ..core.integration import Integration
+from ..core.patching import Call, wrap
+from ..core.process import process
 from ..introspect import value_types
 from ..introspect.value_types import ImageType, Summary
+from ..scan import sample_output
+
+_flag_in_use = threading.RLock()
 
 
 class _Image(ImageType):
@@ -28,4 +35,29 @@ class _Image(ImageType):
         return [number for number, count in enumerate(image.histogram()) if count]
 
 
-INTEGRATION = Integration("PIL", tells={value_types.IMAGES: [_Image()]})
+def _load(real: Call, image: Any, /) -> Any:
+    """With LOAD_TRUNCATED_IMAGES, a scanner first tries without, to see what that hides."""
+    module = sys.modules["PIL.ImageFile"]
+    if not (process.scanning and process.is_worker and getattr(image, "tile", None)):
+        return real(image)
+    with _flag_in_use:
+        tolerance = module.LOAD_TRUNCATED_IMAGES
+        try:
+            vars(module)["LOAD_TRUNCATED_IMAGES"] = False
+            return real(image)
+        except (OSError, SyntaxError) as error:
+            if not tolerance:
+                raise
+            damage = str(error)
+        finally:
+            vars(module)["LOAD_TRUNCATED_IMAGES"] = tolerance
+        pixels = real(image)
+    sample_output.note_hidden_damage(f"only LOAD_TRUNCATED_IMAGES lets it load: {damage}")
+    return pixels
+
+
+INTEGRATION = Integration(
+    "PIL",
+    patches={"scan": [wrap("PIL.ImageFile", "ImageFile.load", _load)]},
+    tells={value_types.IMAGES: [_Image()]},
+)

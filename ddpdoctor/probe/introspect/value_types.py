@@ -49,6 +49,13 @@ class ArrayType(ValueType):
         """For many small ones of one dtype, faster than one by one. False if in doubt."""
         return False
 
+    def stacked(self, arrays: Sequence[Any]) -> Any:
+        raise NotImplementedError
+
+    def compact(self, array: Any) -> Any:
+        """Itself, or a copy if pickling it would take along all that it is a view of."""
+        return array
+
     def is_made_up(self, array: Any) -> bool:
         """Whether its values come from a kernel that was skipped."""
         return False

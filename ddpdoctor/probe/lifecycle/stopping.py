@@ -24,7 +24,9 @@ from . import crashes
 
 # Each gets a stack, and says whether gradients are on if that is inside a model's forward pass.
 IN_FORWARD_PASS: Event[Callable[[list[Frame]], bool | None]] = Event()
-# By whether gradients are on. Without them, training and its loader may be yet to come.
+# The script was let go on after its finish, and has raised this or has been stopped again.
+STOPPED_AGAIN: Event[Callable[[BaseException | None], None]] = Event()
+# By whether there is a hurry. With gradients off, training and its loader may be yet to come.
 _NUDGES_IN_FORWARD = {True: 2, False: 20}
 _POLL_SECONDS = 0.05
 _nudges_in_forward = itertools.count(1)
@@ -35,6 +37,9 @@ def run(body: Callable[[], Any], is_main: bool) -> None:
     try:
         body()
     except BaseException as error:
+        if progress.is_past_finish and not process.is_worker:
+            STOPPED_AGAIN.emit(error)
+            _wait_for_end()
         crash = None if process.is_worker else crashes.describe(error)
         if crash is None:
             _finish("end")
@@ -54,9 +59,34 @@ def stop(reason: FinishReason, innermost: FrameType | None = None) -> NoReturn:
     """Examine what is left, then wait for the runner to end the job or this stage of it."""
     process.end_stage()
     _finish(reason, innermost)
-    while not (
-        process.plan.has_stages and os.path.exists(process.folder.leave_flag(process.stage))
-    ):
+    if progress.is_past_finish:
+        STOPPED_AGAIN.emit(None)
+    _wait_for_end()
+
+
+def stop_at_step() -> None:
+    """Returns if a rank has batches to try on the model, for which all must go on."""
+    if process.plan.command != "scan-dataset":
+        stop("step")
+    process.end_stage()
+    _finish("step")
+    while not os.path.exists(process.folder.go_on_flag(process.stage)):
+        if is_to_leave():
+            os._exit(0)
+        time.sleep(_POLL_SECONDS)
+    progress.note_going_on()
+
+
+def let_all_go_on() -> None:
+    process.claim(os.path.basename(process.folder.go_on_flag(process.stage)))
+
+
+def is_to_leave() -> bool:
+    return process.plan.has_stages and os.path.exists(process.folder.leave_flag(process.stage))
+
+
+def _wait_for_end() -> NoReturn:
+    while not is_to_leave():
         time.sleep(_POLL_SECONDS if process.plan.has_stages else 3600)
     os._exit(0)
 
@@ -84,10 +114,9 @@ def _on_nudge(number: int, frame: FrameType | None) -> None:
         stop("asked", frame)
     if not process.plan.trains and progress.replayed:
         has_gradients = IN_FORWARD_PASS.ask(frames.stack(frame))
-        if (
-            has_gradients is not None
-            and next(_nudges_in_forward) >= _NUDGES_IN_FORWARD[has_gradients]
-        ):
+        # A scan learns its limits from the whole of that pass.
+        is_hurried = bool(has_gradients) and process.plan.command != "scan-dataset"
+        if has_gradients is not None and next(_nudges_in_forward) >= _NUDGES_IN_FORWARD[is_hurried]:
             stop("slow-forward", frame)
 
 

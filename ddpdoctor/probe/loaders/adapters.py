@@ -40,6 +40,8 @@ class Adapter:
 
     # The framework's package.
     name = ""
+    # Whether its batches can be followed into the model.
+    can_be_followed = False
 
     def view(self, loader: Any) -> Any:
         return loader
@@ -51,6 +53,10 @@ class Adapter:
     def start(self, loader: Any, trial: Trial, batches: list[Any] | None, seed: int) -> Running:
         """Build the loader anew for this cell, over these batches of indexes."""
         raise NotImplementedError
+
+    def first_draws(self, loader: Any) -> Any:
+        """Its sampler's batches of indexes, for a caller that wants only the first."""
+        return loader._index_sampler
 
     def become_worker(self, loader: Any, number: int, count: int, seed: int) -> None:
         """Make a scanning process look like the loader's worker; `count` is 0 if it has none."""

@@ -48,6 +48,10 @@ _EPOCH_VARIABLE = re.compile(r"(\w+_)?(?<!start_)(?<!max_)epoch(_?(idx|id|index)
 
 # How a loader is examined: by the matrix, or by a scan.
 EXAMINERS: Event[Callable[[TrackedLoader, Loader], None]] = Event()
+# The script is being stopped, and no loader that it has not iterated has been examined yet.
+STOPPING: Event[Callable[[FinishReason], None]] = Event()
+# In a rehearsal: the job is about to iterate this loader.
+LOOKERS: Event[Callable[[TrackedLoader], None]] = Event()
 # In a rehearsal: gets a loader and a function that starts it, and answers with an iterator for
 # the job's loop.
 FEEDS: Event[Callable[[TrackedLoader, Any, Call], Any]] = Event()
@@ -210,7 +214,7 @@ def _tracked_of(loader: Any) -> TrackedLoader:
 
 
 @contextlib.contextmanager
-def _examining(tracked: TrackedLoader) -> Iterator[None]:
+def examining(tracked: TrackedLoader) -> Iterator[None]:
     ordering = [tracked.loader, *samplers(tracked.loader)]
     with _lock(), generators.states_kept(ordering), sampler_counts_kept(tracked.loader):
         try:
@@ -231,7 +235,7 @@ def _begin(tracked: TrackedLoader) -> None:
     # Processes that are not ranks may each run the same line.
     while not process.claim(f"examined-{tracked.key}-{process.rank}"):
         tracked.key += "'"
-    with _examining(tracked):
+    with examining(tracked):
         facts = tracked.facts = describe(tracked)
         if process.plan.side_run == "resume":
             return
@@ -251,6 +255,10 @@ def has_loaders() -> bool:
     return bool(_of_this_process())
 
 
+def has_one_dataset() -> bool:
+    return len(_of_this_process()) == 1
+
+
 def _on_backward() -> None:
     if not _idle_at_first_step and has_loaders():
         found = idle.datasets(_datasets_in_use()).items()
@@ -267,6 +275,7 @@ def _on_finishing(reason: FinishReason) -> None:
         passes.note_backward()
     if (is_at_first_step and has_loaders()) or _idle_at_first_step:
         _take_up_idle_datasets(is_at_end=reason == "end")
+    STOPPING.emit(reason)
     _examine_remaining()
 
 
@@ -277,7 +286,7 @@ def _examine_remaining() -> None:
             _begin(tracked)
     # Loading in this process may open handles or kill it, so it comes after all other trials.
     for tracked in _of_this_process():
-        with _examining(tracked):
+        with examining(tracked):
             matrix.run_waiting(tracked)
 
 
@@ -321,7 +330,7 @@ def _on_init(real: Call, loader: Any, *args: Any, **kwargs: Any) -> None:
     if process.trial is not None and process.is_reimporting():
         if process.trial.loader.startswith(_site(_user_callers(loader))):
             _under_trial.add(id(loader))
-    elif is_job():
+    elif is_job() and not progress.is_past_finish:
         tracked = _tracked_of(loader)
         is_due = process.plan.stop_at_built or tracked.key in process.plan.examine_when_built
         if is_due and not tracked.incidental:
@@ -341,21 +350,26 @@ def _on_iter(real: Call, loader: Any) -> Any:
         return real(loader)
     if not is_job():
         return real(loader)
+    if progress.is_past_finish and _LINK not in vars(loader):
+        stopping.stop("step")
     tracked = _tracked_of(loader)
     tracked.iterated = True
     _begin(tracked)
     if not loader.num_workers:
         # The job is about to load in this process, which it would not do if it had workers.
         for other in _of_this_process():
-            if not other.loader.num_workers and not other.incidental:
+            if not other.loader.num_workers and not other.incidental and not tracked.is_postponed:
                 _begin(other)
     if process.plan.trains:
-        return FEEDS.ask(tracked, loader, _source_for_rehearsal(tracked, lambda: real(loader)))
+        start = _source_for_rehearsal(tracked, lambda: real(loader))
+        with examining(tracked):
+            LOOKERS.emit(tracked)
+        return FEEDS.ask(tracked, loader, start)
     return real(loader) if process.plan.real_batches else _replay(tracked)
 
 
 def _replay(tracked: TrackedLoader) -> replay.Replay:
-    with _examining(tracked):
+    with examining(tracked):
         matrix.get_batches(tracked)
     if not tracked.batches and not tracked.batches_are_epoch:
         stopping.stop("no-batches")
@@ -366,7 +380,7 @@ def _source_for_rehearsal(tracked: TrackedLoader, start_real: Call) -> Call:
     """The real loader, unless its trial failed: the rest of the job is still worth rehearsing."""
     # A stream may be used up by a trial in this process, so that one waits until the end.
     if tracked.facts is not None and not tracked.facts.stream:
-        with _examining(tracked):
+        with examining(tracked):
             matrix.run_as_configured(tracked)
     return (lambda: _replay(tracked)) if matrix.has_failed_as_configured(tracked) else start_real
 

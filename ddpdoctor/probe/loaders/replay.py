@@ -7,10 +7,12 @@ hang or die. A crash that follows is confirmed in another attempt, with the real
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 from ..core.process import process
 from ..core.progress import progress
+from ..core.registry import Event
 from ..lifecycle import stopping
 from .passes import Pass
 from .tracked_loader import TrackedLoader
@@ -22,6 +24,11 @@ _LOOP_SECONDS = 3.0
 _ENDLESS_SECONDS = 8.0
 _ENDLESS_BATCHES = 3000
 _PEEKS = 3
+
+# A scan's. Gets a loader and its batch, and answers with what the job is given.
+SERVERS: Event[Callable[[TrackedLoader, Any], Any]] = Event()
+# Gets a loader and the number of batches in this pass so far, and may want the pass to go on.
+PROLONGERS: Event[Callable[[TrackedLoader, int], bool]] = Event()
 
 
 def detached(batch: Any) -> Any:
@@ -72,21 +79,24 @@ class Replay:
         batches = self._tracked.batches
         progress.spent_loaders.add(self._tracked.key)
         self._pass.has_ended = True
-        if self._length is not None and self._position >= self._length:
+        goes_on = bool(batches) and PROLONGERS.ask(self._tracked, self._position)
+        is_at_end = self._length is not None and self._position >= self._length
+        if is_at_end and not (goes_on and progress.is_past_finish):
             raise StopIteration
-        if self._position and not self._is_endless and self._has_had_enough():
+        if self._position and not (self._is_endless or goes_on) and self._has_had_enough():
             progress.note_cut()
             raise StopIteration
         progress.spent_loaders.discard(self._tracked.key)
         self._pass.has_ended = False
-        if _since_new_loader.is_endless_after_next():
+        if not progress.is_past_finish and _since_new_loader.is_endless_after_next():
             stopping.stop("endless")
         progress.note_batch(self._tracked.key, is_replayed=True)
         self._started = self._started if self._position else process.now()
         self._position += 1
         batch = detached(batches[(self._position - 1) % len(batches)])
         self._pass.note_batch(batch)
-        return batch
+        served = SERVERS.ask(self._tracked, batch)
+        return batch if served is None else served
 
     def _has_had_enough(self) -> bool:
         if process.plan.command == "scan-dataset":

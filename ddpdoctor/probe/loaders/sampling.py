@@ -13,7 +13,7 @@ from ..core import attribution
 from ..core.process import process
 from ..introspect import values
 from ..introspect.values import length_of
-from . import trial
+from . import adapters, trial
 from .tracked_loader import TrackedLoader, innermost, leaf_datasets, samplers
 
 _MAX_INDEXES = 200_000
@@ -43,6 +43,7 @@ def walk(tracked: TrackedLoader, facts: Loader, to_its_end: bool = False) -> lis
     wanted = min(max(_WANTED_SAMPLES // (facts.batch_size or 1), _MIN_BATCHES), _MAX_BATCHES)
     tracked.is_whole_epoch = is_whole and len(batches) <= wanted
     tracked.index_batches = batches[:wanted]
+    tracked.drawn = batches if process.plan.command == "rehearse" else None
     if is_whole and not tracked.is_whole_epoch:
         # The last batch is short: load it before time runs out.
         tracked.index_batches.insert(2, batches[-1])
@@ -77,7 +78,7 @@ def _draw(loader: Any, most: int) -> tuple[list[Any], bool]:
     batches, drawn = [], 0
     process.heartbeat().beat(heartbeat.SAMPLER)
     deadline = process.now() + _SECONDS
-    for batch in loader._index_sampler:
+    for batch in loader._index_sampler if most else adapters.of(loader).first_draws(loader):
         is_iterator = hasattr(batch, "__next__")
         # Some samplers fill the same list again.
         batches.append(list(batch) if is_iterator else copy.copy(batch))

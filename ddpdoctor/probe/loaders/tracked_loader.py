@@ -57,9 +57,13 @@ class TrackedLoader:
     split_later: bool = False
     draws_randomness: bool = False
     is_costly: bool = False
+    # Its scan waits for the first training step, and the job loads nothing until then.
+    is_postponed: bool = False
     waiting: list[Trial] = field(default_factory=list)
     # The sampler's first batches, how many it has in all, and whether these are all of them.
     index_batches: list[Any] | None = None
+    # In a rehearsal: all that were drawn.
+    drawn: list[Any] | None = None
     epoch_length: int | None = None
     is_whole_epoch: bool = False
     seed: int = 0

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...protocol.plan import Launch
+from ..core.process import process
 from ..core.registry import Event
 from .results import ScanResults
 
@@ -35,14 +36,16 @@ def _store(address: str, port: int, is_host: bool) -> Any:
 
 class Cluster:
     def __init__(self, launch: Launch, scan: str, total: int, results: ScanResults) -> None:
-        self._launch, self._total, self._results = launch, total, results
+        self._launch, self._results = launch, results
         self._store = _store(launch.address, launch.port, launch.hosts_store)
         self._prefix = f"ddpdoctor/{launch.run}/{zlib.crc32(ascii(scan).encode())}"
+        self._left = self._agree_on(results.left(total))
+        total = sum(stop - start for start, stop in self._left)
         self._block = max(1, min(total // (launch.size * _BLOCKS_PER_NODE), _MAX_BLOCK))
         self._beat_at = self._published_at = 0.0
         self.is_first = launch.rank == 0
         self.done_elsewhere = 0
-        self.nodes = 1
+        self.nodes, self.has_gathered = 1, False
         self.lost: list[int] = []
         self.tick()
 
@@ -53,9 +56,26 @@ class Cluster:
         key = self._key(what, rank)
         return bytes(self._store.get(key)) if self._store.check([key]) else b""
 
-    def take(self) -> tuple[int, int] | None:
-        start = (self._store.add(f"{self._prefix}/next", 1) - 1) * self._block
-        return (start, min(start + self._block, self._total)) if start < self._total else None
+    def _agree_on(self, left: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Only the first node has the saved state, so the others wait to hear what is left."""
+        key = f"{self._prefix}/left"
+        if self._launch.rank == 0:
+            self._store.set(key, json.dumps(left))
+        if self._launch.rank == 0 or not process.plan.resume:
+            return left
+        deadline = time.monotonic() + _CONNECT.total_seconds()
+        while not self._store.check([key]) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return json.loads(self._store.get(key)) if self._store.check([key]) else []
+
+    def take(self) -> list[tuple[int, int]]:
+        """The next block of what is left, which may lie in several stretches."""
+        skipped, taken = (self._store.add(f"{self._prefix}/next", 1) - 1) * self._block, []
+        for start, stop in self._left:
+            first, last = max(start, start + skipped), min(stop, start + skipped + self._block)
+            taken += [(first, last)] * (first < last)
+            skipped -= stop - start
+        return taken
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -91,6 +111,10 @@ class Cluster:
                 if not beat or beat.endswith(b"finished") or is_lost:
                     waiting.remove(rank)
             time.sleep(0.05 if waiting else 0)
-        found = [self._get("tally", rank) for rank in range(1, self._launch.size)]
-        self.nodes, self.done_elsewhere = 1 + sum(map(bool, found)), 0
+        found = self.tallies()
+        self.nodes, self.done_elsewhere, self.has_gathered = 1 + len(found), 0, True
+        return found
+
+    def tallies(self) -> list[dict[str, Any]]:
+        found = (self._get("tally", rank) for rank in range(1, self._launch.size))
         return [json.loads(zlib.decompress(packed)) for packed in found if packed]

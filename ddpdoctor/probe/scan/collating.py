@@ -26,7 +26,7 @@ class Collator:
         self._good: int | None = None
         self._hopeless = 0
 
-    def _call(self, samples: list[Any]) -> Any:
+    def call(self, samples: list[Any]) -> Any:
         collate = self._loader.collate_fn
         if self._loader._auto_collation:
             return collate(samples)
@@ -35,7 +35,7 @@ class Collator:
     def _error(self, positions: list[int]) -> Exception | None:
         """The samples are loaded anew, as the function may change them."""
         try:
-            self._call([self.load(position) for position in positions])
+            self.call([self.load(position) for position in positions])
         except Exception as error:
             return error
         return None
@@ -48,19 +48,20 @@ class Collator:
         self._heartbeat.beat(heartbeat.SAMPLE, position)
         self._error([position, position])
 
-    def failures(self, positions: list[int], samples: list[Any]) -> dict[int, Failure]:
+    def try_batch(self, positions: list[int], samples: list[Any]) -> tuple[dict[int, Failure], Any]:
+        """The samples that it fails on; or else the batch."""
         if not samples or self._hopeless >= _HOPELESS_BATCHES:
-            return {}
+            return {}, None
         self._heartbeat.beat(heartbeat.COLLATE, positions[0])
         try:
-            self._call(samples)
+            batch = self.call(samples)
         except Exception:
             found = self._narrow(positions)
             is_narrowed = 0 < len(found) <= max(1, len(positions) // 2) or self._good is not None
             self._hopeless = 0 if found and is_narrowed else self._hopeless + 1
-            return found if is_narrowed else {}
+            return found if is_narrowed else {}, None
         self._good, self._hopeless = positions[0], 0
-        return {}
+        return {}, batch
 
     def _narrow(self, positions: list[int]) -> dict[int, Failure]:
         """Pair each sample with one that is good; or, where sizes must match, with itself."""
@@ -83,7 +84,7 @@ class Collator:
 
         def forms(positions: list[int]) -> set[Any]:
             self._heartbeat.beat(heartbeat.COLLATE)
-            batch = self._call([self.load(position) for position in positions])
+            batch = self.call([self.load(position) for position in positions])
             with values.unobserved():
                 found = list(fields_of(Signer().sign(batch)))
             return {(f.type, f.dtype, f.keys, len(f.shape or ())) for f in found}

@@ -17,13 +17,14 @@ from ...protocol import heartbeat
 from ...protocol.stacks import ask_for_stack, death
 from ..core.process import process
 from ..introspect import usage
+from .assignment import Assignment
 from .results import Fault
-from .scanner import Assignment, Scanner
+from .scanner import Scanner
 from .streams import StreamScanner
 
 Task = tuple[Any, ...]
 _WATCH_SECONDS = 0.05
-_LAST_WORDS = ("done", "collated", "broken")
+_LAST_WORDS = ("done", "collated", "made", "broken")
 
 
 @dataclass(eq=False)

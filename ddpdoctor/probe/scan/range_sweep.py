@@ -11,10 +11,10 @@ from typing import Any
 from ...evidence.scan import ScanEnded
 from ..core.process import process
 from . import saved
+from .assignment import Assignment, Findings
 from .cluster import Cluster
 from .pool import Slot, Task
-from .results import Fault
-from .scanner import Assignment, Findings
+from .results import Fault, ScanResults
 from .sweep import Sweep
 
 _CHUNK_SECONDS, _MAX_CHUNK = 0.25, 50_000
@@ -28,8 +28,7 @@ class RangeSweep(Sweep):
         """Its progress is saved under `name`."""
         super().__init__(assignment, total, drawn)
         self._name = name
-        self._identity = saved.fingerprint(assignment.loader.dataset, assignment.keys)
-        self._saver = saved.Saver(name, self._identity, self.results)
+        self._saver = saved.Saver(name, assignment, self._to_save)
         self._cluster: Cluster | None = None
         self._ranges: deque[tuple[int, int, bool]] = deque()
         self._chunk = 1
@@ -42,7 +41,7 @@ class RangeSweep(Sweep):
             self._absorb(stored)
         resumed = self.results.count
         self._report_progress()
-        if process.plan.launch:
+        if process.plan.launch and self._is_the_scan:
             self._scan_everywhere()
         else:
             self._scan_rest()
@@ -50,14 +49,24 @@ class RangeSweep(Sweep):
         self._report_progress()
         seconds = time.monotonic() - self._started
         self._saver.save(now=True)
-        if self._cluster is None or self._cluster.is_first:
+        if self._is_the_scan and (self._cluster is None or self._cluster.is_first):
             self._recheck.at_faults(self._histories)
+            self._recheck.at_mixed_files()
             self._recheck.at_oddities()
         ended = self._ended(seconds, resumed)
         ended.cut_short = ended.cut_short or self._why_narrowed()
         if self._cluster is not None:
             ended.nodes, ended.lost_nodes = self._cluster.nodes, self._cluster.lost
-        process.emit(ended)
+        self._conclude(ended)
+
+    def _to_save(self) -> dict[str, Any]:
+        """With what the other nodes have published, until that has been gathered."""
+        if self._cluster is None or self._cluster.has_gathered:
+            return self.results.to_json()
+        merged = ScanResults()
+        for stored in (self.results.to_json(), *self._cluster.tallies()):
+            merged.absorb(stored)
+        return merged.to_json()
 
     def _why_narrowed(self) -> str:
         if self.results.count >= (self._total or 0):
@@ -70,11 +79,11 @@ class RangeSweep(Sweep):
 
     def _scan_rest(self) -> None:
         self._ranges.extend((*pair, False) for pair in self.results.left(self._wanted))
-        self._pass(lambda: self._next_range(lambda: None))
+        self._pass(lambda: self._next_range(list))
 
     def _scan_everywhere(self) -> None:
         assert process.plan.launch is not None
-        scan = f"{self._name} {sorted(self._identity.items())} {self._wanted}"
+        scan = f"{self._name} {sorted(self._saver.identity.items())} {self._wanted}"
         self._cluster = cluster = Cluster(process.plan.launch, scan, self._wanted, self.results)
         self._pass(lambda: self._next_range(cluster.take))
         if not cluster.is_first:
@@ -84,10 +93,6 @@ class RangeSweep(Sweep):
             self._absorb(stored)
         if not self._cut_short:
             self._scan_rest()
-
-    def _absorb(self, stored: dict[str, Any]) -> None:
-        for fault in self.results.absorb(stored):
-            process.emit(self._recheck.record(fault))
 
     def _progress(self) -> tuple[int, int | None]:
         elsewhere = self._cluster.done_elsewhere if self._cluster else 0
@@ -99,12 +104,12 @@ class RangeSweep(Sweep):
         self._saver.save()
         return super()._tick()
 
-    def _next_range(self, take_more: Callable[[], tuple[int, int] | None]) -> Task | None:
+    def _next_range(self, take_more: Callable[[], list[tuple[int, int]]]) -> Task | None:
         while self._ranges or self._refill(take_more):
             start, stop, singly = self._ranges.popleft()
             # Small ranges at the end keep all scanners busy; a whole batch keeps collating real.
             size = min(self._chunk, (self._wanted - self.results.count) // (2 * self._pool.size))
-            size = max(size, 1 if self._facts.default_collate else self._job.batch_size)
+            size = max(size, 1 if self.facts.default_collate else self._job.batch_size)
             end = min(stop, start + size)
             if end < stop:
                 self._ranges.appendleft((end, stop, singly))
@@ -112,10 +117,10 @@ class RangeSweep(Sweep):
                 return ("load_range", start, end, self.results.full_topics(), singly)
         return None
 
-    def _refill(self, take_more: Callable[[], tuple[int, int] | None]) -> bool:
-        block = take_more()
-        self._ranges.extend([(*block, False)] if block else [])
-        return block is not None
+    def _refill(self, take_more: Callable[[], list[tuple[int, int]]]) -> bool:
+        blocks = take_more()
+        self._ranges.extend((*block, False) for block in blocks)
+        return bool(blocks)
 
     def _note_loaded(self, slot: Slot, found: Findings) -> None:
         self.results.mark_done(found.start, found.stop)

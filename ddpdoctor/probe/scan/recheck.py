@@ -6,6 +6,8 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 from ...evidence.base import Failure
@@ -14,9 +16,10 @@ from ..core.process import process
 from ..guard import files
 from ..introspect import values
 from ..loaders.tracked_loader import innermost
+from . import blame
+from .assignment import Assignment
 from .pool import Slot, Task
 from .results import Fault, ScanResults
-from .scanner import Assignment
 from .shape_counts import Odd
 
 Run = Callable[[list[Task]], Iterator[tuple[Slot, Task]]]
@@ -29,7 +32,7 @@ _TRIED_AGAIN = {
     "nonfinite": 100,
     "warning": 30,
 }
-_FOR_THEIR_FILES = {"collate": 100, "swallowed": 20, "label": 20}
+_FOR_THEIR_FILES = {"collate": 100, "swallowed": 20, "label": 20, "limit": 20}
 _ODD_SAMPLES_TRIED, _MAX_ODDITIES = 50, 40
 _NARROWED_CRASHES, _NARROWING_SECONDS = 3, 60.0
 
@@ -41,16 +44,19 @@ class Recheck:
         """`run` gives each task a process of its own."""
         self._job, self._results, self._drawn, self._run = assignment, results, drawn, run
         self.unusable: set[int] = set()
+        # By the id of a fault that was tried again: the files of the one load that had it.
+        self._first_read: dict[int, list[str]] = {}
 
     def record(self, fault: Fault) -> BadSample:
-        sample = self._sample(fault.position, fault.files)
+        sample = self.sample(fault.position, fault.files)
         return BadSample(
             self._job.facts.key, fault.kind, sample, fault.failure, detail=fault.detail
         )
 
-    def _sample(self, position: int, read: list[str]) -> Sample:
+    def sample(self, position: int, read: list[str]) -> Sample:
         index = values.plain_index(self._job.keys[position])
-        sample = Sample(index, _data_files(read))
+        # A folder's sample is its one file, whatever others a decoder looks for beside it.
+        sample = Sample(index, _data_files(read)[: None if self._job.facts.framework else 1])
         if self._job.stream_workers > 1:
             sample.worker_position, sample.worker = divmod(position, self._job.stream_workers)
         sample.drawn = self._drawn is None or index in self._drawn
@@ -78,6 +84,7 @@ class Recheck:
         for position, again, read in self._alone(list(chosen)):
             for fault in chosen[position]:
                 same = next((other for other in again if other.topic == fault.topic), None)
+                self._first_read[id(fault)] = fault.files or (read if same else [])
                 fault.files = [*fault.files, *read]
                 if same is not None and not fault.failure.frames:
                     fault.failure = same.failure
@@ -93,7 +100,30 @@ class Recheck:
         for position, record in sorted(intermittent, key=lambda pair: pair[0])[:_NARROWED_CRASHES]:
             earlier = self._what_sets_up(position, histories.get(position, []))
             if earlier is not None:
-                record.after = self._sample(earlier, next(self._alone([earlier]), (0, [], []))[2])
+                record.after = self.sample(earlier, next(self._alone([earlier]), (0, [], []))[2])
+                process.emit(record)
+
+    def at_mixed_files(self) -> None:
+        faults = [f for f in self._results.faults.values() if f.kind in blame.KINDS and f.files]
+        faults = [fault for fault in faults if not fault.failure.attribution]
+        faulty = {position for position, _ in self._results.faults}
+        done = chain.from_iterable(range(*pair) for pair in self._results.done())
+        good = list(islice((position for position in done if position not in faulty), 10))
+
+        def alone(positions: list[int]) -> Iterator[tuple[int, list[Fault], list[str]]]:
+            return ((p, found, _data_files(read)) for p, found, read in self._alone(positions))
+
+        if not (faults and self._job.facts.framework and blame.mixes_files(alone, good)):
+            return
+        faults = [
+            replace(f, files=_data_files(self._first_read.get(id(f), f.files))) for f in faults
+        ]
+        verdict = blame.find(alone, sorted(faults, key=lambda fault: fault.position))
+        for fault in faults:
+            key = (fault.position, fault.topic)
+            if key in verdict.culprits or key in verdict.bystanders:
+                record = self.record(replace(fault, files=verdict.culprits.get(key, fault.files)))
+                record.blames_files, record.is_bystander = True, key in verdict.bystanders
                 process.emit(record)
 
     def _worth_trying_again(self) -> dict[int, list[Fault]]:
@@ -147,7 +177,7 @@ class Recheck:
             read = {p: opened for p, _, opened in self._alone(positions[:_ODD_SAMPLES_TRIED])}
         if verdict in ("fails", "untried"):
             self.unusable.update(positions)
-        samples = [self._sample(position, read.get(position, [])) for position in positions]
+        samples = [self.sample(position, read.get(position, [])) for position in positions]
         looks, counts = (odd.usual.look, odd.found.look), (odd.found.count, odd.total)
         process.emit(
             Oddity(facts.key, odd.path, odd.aspect, *looks, *counts, samples, verdict, failure)

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...evidence.base import Attribution, Failure, Frame, clipped
 from ...evidence.scan import FaultKind, topic_of
+from .classes import FolderNumbers
 from .shape_counts import ShapeCounts
 
 # A sample of these kinds still loads.
@@ -38,6 +39,10 @@ class ScanResults:
         self.faults: dict[tuple[int, str], Fault] = {}
         self.unlisted: Counter[str] = Counter()
         self.count = 0
+        self.classes = FolderNumbers()
+        # Of the batches that a function of the job's has collated, in bytes.
+        self.largest: tuple[int, list[int]] = (0, [])
+        self.smallest_batch = 0
         self._listed: Counter[str] = Counter()
         self._listed_of_kind: Counter[str] = Counter()
         self._done: list[tuple[int, int]] = []
@@ -50,6 +55,10 @@ class ScanResults:
             elif low < high:
                 merged.append((low, high))
         self._done, self.count = merged, sum(high - low for low, high in merged)
+
+    def note_batches(self, smallest: int, largest: tuple[int, list[int]]) -> None:
+        self.smallest_batch = min(filter(None, (self.smallest_batch, smallest)), default=0)
+        self.largest = max(self.largest, largest)
 
     def done(self) -> list[tuple[int, int]]:
         return self._done
@@ -87,6 +96,9 @@ class ScanResults:
             "done": self._done,
             "unlisted": self.unlisted,
             "forms": self.shapes.to_json(),
+            "ends": [[*axis, *astuple(ends)] for axis, ends in self.shapes.ends.items()],
+            "batches": [self.smallest_batch, *self.largest],
+            "classes": self.classes.fields,
             "faults": [
                 {
                     "position": fault.position,
@@ -108,6 +120,12 @@ class ScanResults:
             self.mark_done(start, stop)
         self.unlisted.update(stored["unlisted"])
         self.shapes.absorb(stored["forms"])
+        for path, axis, least, least_at, most, most_at in stored.get("ends", ()):
+            self.shapes.stretch((path, axis), least, least_at)
+            self.shapes.stretch((path, axis), most, most_at)
+        smallest, size, positions = stored.get("batches", (0, 0, []))
+        self.note_batches(smallest, (size, positions))
+        self.classes.absorb(stored.get("classes", {}))
         faults = [
             Fault(
                 entry["position"],

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...evidence.base import Failure
 from ...evidence.messages import without_colours
-from ...evidence.scan import FaultKind
+from ...evidence.scan import HIDDEN_DAMAGE, FaultKind
 from ..core import frames
 from ..core.process import process
 
@@ -41,6 +41,11 @@ def note_caught() -> None:
     error = sys.exc_info()[1]
     if process.scanning and process.is_worker and error is not None and _SWALLOWED not in _heard:
         _heard[_SWALLOWED] = frames.describe(error)
+
+
+def note_hidden_damage(text: str) -> None:
+    """A decoder has been told to make up what a file lacks."""
+    _heard.setdefault(("warning", HIDDEN_DAMAGE), Failure("TruncatedImage", text, frames.stack()))
 
 
 def _on_warning(message: Any, category: type, *details: Any, **more: Any) -> None:

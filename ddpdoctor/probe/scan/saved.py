@@ -8,18 +8,18 @@ import os
 import posix
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...evidence.base import Failure
-from ...evidence.job import Crash
+from ...evidence.job import Crash, NotExamined
 from ...evidence.scan import ScanSnapshot
 from ..core.process import process
 from ..guard import files
 from ..introspect import object_graph, source, values
 from ..introspect.values import length_of
 from ..loaders.tracked_loader import leaf_datasets
-from .results import ScanResults
+from .assignment import Assignment
 
 _SECONDS = 2.0
 _WHOLE_LISTS_UP_TO = 2_000_000
@@ -59,8 +59,11 @@ def _digest(value: Any) -> int:
 
 
 class Saver:
-    def __init__(self, name: str, identity: dict[str, int], results: ScanResults) -> None:
-        self._name, self._identity, self._results = name, identity, results
+    def __init__(self, name: str, job: Assignment, progress: Callable[[], dict[str, Any]]) -> None:
+        """With no name, nothing is saved or resumed."""
+        self._name, self._job, self._progress = name, job, progress
+        self.identity = fingerprint(job.loader.dataset, job.keys) if name else {}
+        self._limits = sorted(limit.identity for limit in job.limits)
         self._began = time.time()
         self._folders: dict[str, set[str]] = {}
         self._due = time.monotonic() + _SECONDS
@@ -73,13 +76,14 @@ class Saver:
 
     def save(self, now: bool = False) -> None:
         started = time.monotonic()
-        if not process.plan.state_path or not (now or started > self._due):
+        if not (self._name and process.plan.state_path) or not (now or started > self._due):
             return
         scan = {
-            "dataset": self._identity,
+            "dataset": self.identity,
+            "limits": self._limits,
             "began": self._began,
             "folders": {folder: sorted(found) for folder, found in self._folders.items()},
-            **self._results.to_json(),
+            **self._progress(),
         }
         path = process.folder.note(f"snapshot-{zlib.crc32(ascii(self._name).encode())}")
         with open(f"{path}.draft", "w") as draft:
@@ -90,19 +94,15 @@ class Saver:
 
     def stored(self) -> dict[str, Any] | None:
         """The progress to resume from. Ends the job if that is of another dataset."""
-        if not process.plan.resume or not os.path.exists(process.plan.state_path):
+        if not (self._name and process.plan.resume) or not os.path.exists(process.plan.state_path):
             return None
         with open(process.plan.state_path, "rb") as file:
             scan: dict[str, Any] | None = json.load(file)["scans"].get(self._name)
         if scan is None:
             return None
-        then = scan["dataset"]
-        differing = (
-            what
-            for what in {**then, **self._identity}
-            if then.get(what) != self._identity.get(what)
-        )
-        changed = next(differing, "") or _changed_file(scan["folders"], scan["began"])
+        changed = self._difference(scan["dataset"]) or _changed_file(scan["folders"], scan["began"])
+        if changed and self._job.facts.stream:
+            return None  # many a stream holds a seed or a time that is new in every run
         if changed:
             message = (
                 f"the dataset of {self._name} has changed since its scan was saved ({changed} "
@@ -112,7 +112,22 @@ class Saver:
             os._exit(2)
         self._began = scan["began"]
         self._folders = {folder: set(found) for folder, found in scan["folders"].items()}
+        self._compare_limits(scan.get("limits", []))
         return scan
+
+    def _difference(self, then: dict[str, int]) -> str:
+        """A folder is the same if its lists of files are. A state may have only the first."""
+        parts = list({**then, **self.identity})
+        if not self._job.facts.framework:
+            parts = [part for part in then if part.endswith("paths")]
+        return next((part for part in parts if then.get(part) != self.identity.get(part)), "")
+
+    def _compare_limits(self, then: list[str]) -> None:
+        if not set(self._limits) <= set(then):
+            what = f"whether the samples of {self._name} from before the resume keep to the limits"
+            why = "they were held to " + ("other limits" if then else "none")
+            process.emit(NotExamined(what, f"{why}; scan without --resume", blocking=bool(then)))
+            self._limits = then
 
 
 def _changed_file(folders: dict[str, list[str]], since: float) -> str:

@@ -8,14 +8,11 @@ import gc
 import os
 import random
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from ...evidence.base import Failure
-from ...evidence.loaders import Loader
 from ...evidence.scan import UNDECODED, FaultKind, topic_of
 from ...protocol import guard, heartbeat
 from ..core import attribution, events, stack_dumps
@@ -26,43 +23,19 @@ from ..guard import files
 from ..introspect import descriptors, usage, values
 from ..loaders import adapters, generators
 from ..loaders.tracked_loader import loads_batches
-from . import labels, sample_output, uniform
+from . import labels, parcels, sample_output, uniform
+from .assignment import Assignment, Findings
 from .collating import Collator
+from .fingerprints import Printer
+from .limits import Breach, breaches
 from .results import Fault
-from .signature import Signature, Signer, non_finite
+from .signature import Signer, non_finite
 
 # Samples that load faster than this are inspected a batch at a time.
 _QUICK_SECONDS, _QUICK_BYTES, _QUICK_BATCH = 50e-6, 64 << 10, 512
+# Labels that are masked at random come out otherwise in so many loads.
+_LOADS_IF_MASKED = 12
 FAILED = object()
-
-
-@dataclass
-class Assignment:
-    loader: Any
-    facts: Loader
-    keys: Sequence[Any]
-    # The sampler may put any two samples into one batch.
-    mixes: bool
-    # How many workers a stream is divided among. Positions then count as if they took turns.
-    stream_workers: int = 1
-
-    @property
-    def batch_size(self) -> int:
-        return self.facts.batch_size or (8 if self.loader._auto_collation else 1)
-
-
-@dataclass
-class Findings:
-    """What a stretch of samples showed, apart from its faults, which are sent as they come."""
-
-    start: int
-    stop: int = 0
-    forms: dict[Signature, list[int]] = field(default_factory=dict)
-    unlisted: Counter[str] = field(default_factory=Counter)
-    folders: set[tuple[str, str]] = field(default_factory=set)
-    label_fields: set[str] = field(default_factory=set)
-    # With a stream's last findings: why it was left, or empty if it came to its end.
-    ending: str | None = None
 
 
 class Scanner:
@@ -78,6 +51,8 @@ class Scanner:
         self._full_topics: list[str] = []
         self._is_quick = False
         self._stream: Any = None
+        self._printer: Printer | None = None
+        self._files_read = 0
 
     def serve(self, number: int, of: int) -> None:
         leave = os._exit
@@ -108,12 +83,14 @@ class Scanner:
         descriptors.stop_sharing_positions()
         self._heartbeat.beat(heartbeat.INIT)
         seed = random.SystemRandom().getrandbits(32)
+        self._seed = seed = seed if self._job.seed is None else self._job.seed + number
         generators.reseed(seed)
         count = min(of, loader.num_workers)
         adapters.of(loader).become_worker(loader, number % (count or 1), count, seed)
         if count and loader.worker_init_fn is not None:
             loader.worker_init_fn(number % count)
         self._listener = sample_output.Listener()
+        self._printer = Printer(self._job) if self._job.prints else None
         events.file_read.add(self._note_file)
         events.sample_progressed.add(self._heartbeat.go_on)
         context.pause_stand_in()
@@ -122,6 +99,7 @@ class Scanner:
     def _note_file(self, path: str) -> None:
         if files.is_data(path):
             self._heartbeat.add_file(path)
+            self._files_read += 1
             folder, _, name = path.rpartition("/")
             self._found.folders.add((folder, os.path.splitext(name)[1]))
 
@@ -159,7 +137,7 @@ class Scanner:
     def _inspect(self, position: int, load: Callable[[int], Any]) -> Any:
         """The sample, or `FAILED`. A stream's end is left to the caller."""
         self._heartbeat.beat(heartbeat.SAMPLE, position)
-        self._signer.suspicious = False
+        self._signer.suspicious, files_before = False, self._files_read
         try:
             sample = load(position)
             with values.unobserved():
@@ -175,6 +153,7 @@ class Scanner:
             self._send_error(position, error)
             return FAILED
         self._found.forms.setdefault(signature, []).append(position)
+        self._latest_signature = signature
         self._found.label_fields.update(path for path, _ in classes)
         for kind, detail, failure in self._listener.take():
             self._send(position, kind, partial(copy.copy, failure), detail)
@@ -182,17 +161,62 @@ class Scanner:
             self._send(position, "nonfinite", partial(Failure, value, path), f"{value} in {path}")
         if classes and (wrong := labels.fault(classes)) is not None:
             self._send(position, "label", lambda: wrong)
+        if self._printer is not None:
+            read = self._heartbeat.files() if self._files_read > files_before else []
+            with values.unobserved():
+                self._printer.note(position, sample, read, self._found)
+        if self._job.limits and self._is_only_stacked:
+            self._send_breaches(position, breaches(self._job.limits, sample, is_batch=False))
         return sample
+
+    @property
+    def _is_only_stacked(self) -> bool:
+        return self._job.facts.default_collate or self._job.facts.is_idle
+
+    def _breaches_alone(self, position: int) -> list[Breach]:
+        with contextlib.suppress(Exception):
+            self._heartbeat.beat(heartbeat.SAMPLE, position)
+            sample = self._collator.load(position)
+            if self._is_only_stacked:
+                return breaches(self._job.limits, sample, is_batch=False)
+            return breaches(self._job.limits, self._collator.call([sample]), is_batch=True)
+        return []
+
+    def _send_breaches(self, position: int, found: list[Breach]) -> None:
+        for breach in found:
+            is_listed = topic_of("limit", breach.detail) not in self._full_topics
+            is_once = self._job.facts.stream and self._is_only_stacked
+            loads = _LOADS_IF_MASKED * (breach.side == "masked" and is_listed and not is_once)
+            if all(breach in self._breaches_alone(position) for _ in range(loads)):
+                self._note_breach(position, breach)
+
+    def _note_breach(self, position: int, breach: Breach) -> None:
+        self._send(
+            position, "limit", partial(Failure, breach.side, str(breach.value)), breach.detail
+        )
 
     def _collate(self, positions: list[int], samples: list[Any]) -> None:
         """The default function fails only on forms, which the shape counts cover."""
-        if not self._job.facts.default_collate:
-            for position, failure in self._collator.failures(positions, samples).items():
-                self._pipe.send(("fault", Fault(position, "collate", failure, [])))
-            self._listener.take()
+        if self._job.facts.default_collate:
+            return
+        failures, batch = self._collator.try_batch(positions, samples)
+        for position, failure in failures.items():
+            self._pipe.send(("fault", Fault(position, "collate", failure, [])))
+        if batch is not None and not self._job.facts.assumed:
+            self._measure(positions, batch)
+        self._listener.take()
+
+    def _measure(self, positions: list[int], batch: Any) -> None:
+        size, found = parcels.size_of(batch), self._found
+        found.largest = max(found.largest, (size, positions))
+        if len(positions) == self._job.batch_size:
+            found.smallest = min(found.smallest or size, size)
+        if self._job.limits and breaches(self._job.limits, batch, is_batch=True):
+            for position in positions:
+                self._send_breaches(position, self._breaches_alone(position))
 
     def _load_carefully(self, positions: Sequence[int], singly: bool = False) -> None:
-        started = time.perf_counter()
+        started, files_before = time.perf_counter(), self._files_read
         keeps = not self._job.facts.default_collate and not singly
         good, samples, sample = [], [], None
         for position in positions:
@@ -206,6 +230,8 @@ class Scanner:
                     self._collator.try_alone(position)
         is_fast = time.perf_counter() - started < _QUICK_SECONDS * len(positions)
         is_plain = len(good) == len(positions) and not process.plan.num_classes
+        # Only a careful load shows which file is whose.
+        is_plain &= self._printer is None or self._files_read - files_before < len(positions)
         self._is_quick = is_plain and (is_fast or self._is_batched) and _is_small(sample)
         self._collate(good, samples)
 
@@ -233,6 +259,7 @@ class Scanner:
             samples is None
             or not is_whole
             or self._listener.take()
+            or not self._are_within_limits(samples)
             or not self._sign_all(positions, samples)
         ):
             self._load_carefully(positions)
@@ -240,17 +267,30 @@ class Scanner:
         self._is_quick = self._is_batched or not is_slow
         self._collate(list(positions), samples)
 
+    def _are_within_limits(self, samples: list[Any]) -> bool:
+        """False if in doubt."""
+        if not (self._job.limits and self._is_only_stacked):
+            return True
+        with contextlib.suppress(Exception):
+            if self._job.facts.default_collate:
+                return not breaches(self._job.limits, self._collator.call(samples), is_batch=True)
+        return not any(breaches(self._job.limits, sample, is_batch=False) for sample in samples)
+
     def _sign_all(self, positions: range, samples: list[Any]) -> bool:
         """False if one of them needs a closer look."""
         self._signer.suspicious = False
         with contextlib.suppress(Exception), values.unobserved():
             if uniform.is_uniform(samples):
                 self._found.forms.setdefault(self._signer.sign(samples[0]), []).extend(positions)
+                if self._printer is not None:
+                    self._printer.note_alike(positions, samples, self._found)
                 return True
             signatures = [self._signer.sign(sample) for sample in samples]
             if not self._signer.suspicious:
-                for position, signature in zip(positions, signatures):
+                for position, signature, sample in zip(positions, signatures, samples):
                     self._found.forms.setdefault(signature, []).append(position)
+                    if self._printer is not None:
+                        self._printer.note(position, sample, [], self._found)
                 return True
         return False
 
@@ -273,7 +313,7 @@ class Scanner:
 
     def load_watched(self, position: int) -> None:
         guard.ask("watch")
-        self._listener.takes_every_line = True
+        self._listener.takes_every_line, self._printer = True, None
         self.load_range(position, position + 1, [], singly=True)
 
     def load_in_turn(self, positions: list[int]) -> None:
@@ -283,6 +323,32 @@ class Scanner:
             with contextlib.suppress(Exception):
                 self._get(position)
         self._send_findings("done", 0)
+
+    def make_batch(self, size: int) -> None:
+        """Of the first samples that load."""
+        self._send_batch(size, range(len(self._keys)), self._get)
+
+    def _send_batch(self, size: int, positions: range, load: Callable[[int], Any]) -> None:
+        context.resume_stand_in()
+        samples, read, answer = [], [], None
+        for position in positions:
+            self._heartbeat.beat(heartbeat.SAMPLE, position)
+            with contextlib.suppress(Exception):
+                samples.append(load(position))
+                read.append(self._heartbeat.files())
+            if len(samples) == size:
+                with contextlib.suppress(Exception):
+                    answer = parcels.pack(self._collator.call(samples)), read
+                break
+        self._pipe.send(("made", answer))
+
+    def find_largest(self, positions: list[int]) -> None:
+        sizes = {}
+        for position in positions:
+            self._heartbeat.beat(heartbeat.SAMPLE, position)
+            with contextlib.suppress(Exception):
+                sizes[position] = parcels.size_of(self._collator.call([self._get(position)]))
+        self._pipe.send(("made", max(sizes, key=sizes.__getitem__, default=None)))
 
     def try_collate(self, odd: int, usual: list[int]) -> None:
         context.resume_stand_in()

@@ -3,21 +3,61 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from ...evidence.job import NotExamined
 from ...evidence.loaders import Loader
 from ..core.process import process
 from ..core.registry import Registry
 from ..introspect import values
+from ..loaders import sampling
 from ..loaders.tracked_loader import TrackedLoader, samplers
+from .assignment import Assignment
 
 # Samplers, by package and class, that may ask for any index of their dataset.
 STOCK_SAMPLERS: Registry[str] = Registry()
 _GOLDEN_RATIO = 0.6180339887498949
 
 
-def takes_every_index(tracked: TrackedLoader, facts: Loader) -> bool:
+@dataclass
+class Selection:
+    job: Assignment
+    # How many samples there are before the options narrow them.
+    total: int | None
+    # The batches of a sampler that had to be walked; and its indexes, if it leaves some out.
+    drawn: list[Any] | None = None
+    asked_for: set[Any] | None = None
+
+    def keys_with(self, position: int) -> list[Any]:
+        """Those of the batch in which the sampler draws this sample; none if it does not."""
+        wanted = values.plain_index(self.job.keys[position])
+        if not self.job.loader._auto_collation:
+            return [self.job.keys[position]]
+        return next((list(b) for b in self.drawn or () if wanted in map(values.plain_index, b)), [])
+
+
+def select(tracked: TrackedLoader, facts: Loader) -> Selection | None:
+    """None where the sampler fails."""
+    if facts.stream:
+        return Selection(Assignment(tracked.loader, facts, range(sys.maxsize), True), facts.length)
+    if _takes_every_index(tracked, facts):
+        job = Assignment(tracked.loader, facts, narrow(range(facts.length or 0)), True)
+        return Selection(job, facts.length)
+    drawn = sampling.walk(tracked, facts, to_its_end=True)
+    if drawn is None:
+        return None
+    keys, asked_for = _from_sampler(tracked, facts, drawn)
+    if not isinstance(keys, range) and len(drawn) != tracked.epoch_length:
+        why = f"its sampler has no end; the first {len(keys):,} were taken"
+        process.emit(NotExamined(f"further keys of {facts.name}", why, blocking=True))
+    job = Assignment(tracked.loader, facts, narrow(keys), False)
+    return Selection(job, len(keys), drawn, asked_for)
+
+
+def _takes_every_index(tracked: TrackedLoader, facts: Loader) -> bool:
     """If so, the sampler need not be walked. For a shuffle, that takes memory for each index."""
     sampler = samplers(tracked.loader)[-1]
     is_stock = f"{type(sampler).__module__.partition('.')[0]}.{facts.sampler}" in STOCK_SAMPLERS
@@ -26,7 +66,7 @@ def takes_every_index(tracked: TrackedLoader, facts: Loader) -> bool:
     return is_plain and facts.length is not None and source is tracked.loader.dataset
 
 
-def from_sampler(
+def _from_sampler(
     tracked: TrackedLoader, facts: Loader, drawn: list[Any]
 ) -> tuple[Sequence[Any], Any]:
     """The keys; and, where they are all the indexes, those that the sampler really draws."""

@@ -1,109 +1,204 @@
-"""Scan a loader's dataset once, then get one good batch so that the script can go on."""
+"""Scan each loader's dataset once: at the first training step, where that shows its limits."""
 
 from __future__ import annotations
 
-import sys
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
-from ...evidence.job import NotExamined
+from ...evidence.extremes import Learnt, Limit, ScanPostponed
+from ...evidence.job import FinishReason, NotExamined
 from ...evidence.loaders import Loader, Trial
 from ...evidence.scan import ScanEnded
+from ..core import events
 from ..core.process import process
 from ..introspect import values
-from ..loaders import capture, inventory, sampling, trial
+from ..lifecycle import stopping
+from ..loaders import adapters, capture, inventory, replay
 from ..loaders.tracked_loader import TrackedLoader
-from . import handlers, selection
+from . import batches, handlers, trials
+from .assignment import Assignment
+from .dealer import dealer
+from .learning import learning
 from .range_sweep import RangeSweep
-from .scanner import Assignment
+from .selection import Selection, select
 from .stream_sweep import StreamSweep
 from .sweep import Sweep
 
 # By dataset and keys: the loader that it was scanned through, and that scan.
 _scanned: dict[tuple[int, int], tuple[TrackedLoader, Sweep]] = {}
 _names: Counter[str] = Counter()
+_postponed: dict[TrackedLoader, Selection] = {}
+# Those that were scanned before the model had shown anything.
+_scanned_early: dict[TrackedLoader, Selection] = {}
+# Once the script has been stopped: the loaders that have fed the model, with their limits.
+_teachers: list[list[tuple[Loader, list[Limit]]]] = []
 
 
 def begin(tracked: TrackedLoader, facts: Loader) -> None:
     process.emit(facts)
     process.emit(inventory.take(tracked))
-    is_stock = not facts.stream and selection.takes_every_index(tracked, facts)
-    keys: Sequence[Any] = range(sys.maxsize if facts.stream else facts.length or 0)
-    asked_for = None
-    if not is_stock and not facts.stream:
-        drawn = sampling.walk(tracked, facts, to_its_end=True)
-        if drawn is None:
-            return
-        keys, asked_for = selection.from_sampler(tracked, facts, drawn)
-        if not isinstance(keys, range) and len(drawn) != tracked.epoch_length:
-            why = f"its sampler has no end; the first {len(keys):,} were taken"
-            process.emit(NotExamined(f"further keys of {facts.name}", why, blocking=True))
-    total = facts.length if facts.stream else len(keys)
-    keys = keys if facts.stream else selection.narrow(keys)
-    sweep = _scan_once(
-        tracked, Assignment(tracked.loader, facts, keys, is_stock or facts.stream), total, asked_for
-    )
+    selection = select(tracked, facts)
+    if selection is None:
+        return
+    if _postpone(tracked, selection):
+        _postponed[tracked], tracked.is_postponed = selection, True
+        process.emit(ScanPostponed(facts.key))
+    elif _teachers:
+        _deal_later(selection, _scan(tracked, selection))
+    elif _scan(tracked, selection) is not None:
+        _scanned_early[tracked] = selection
+
+
+def _postpone(tracked: TrackedLoader, selection: Selection) -> bool:
+    """That takes a model to learn from, and one batch for the script to go on with."""
+    plan, job = process.plan, selection.job
+    is_open = not (plan.scans_at_once or plan.real_batches or plan.trains or _teachers)
+    is_watched = learning.has_model and adapters.of(job.loader).can_be_followed
+    if not (is_open and is_watched and tracked.iterated) or f"scan-{tracked.key}" in plan.settled:
+        return False
+    if selection.drawn is None:
+        made = batches.first(job, job.batch_size if job.loader._auto_collation else 1)
+    else:
+        first = selection.drawn[:1]
+        made = batches.of_keys(job, first[0] if first and job.loader._auto_collation else first)
+    if made is None or job.facts.epoch_batches == 0:
+        return False
+    tracked.batches = [made.batch]
+    if selection.drawn is None and not job.facts.stream:
+        tracked.epoch_length = job.facts.epoch_batches
+    return True
+
+
+def _on_stopping(reason: FinishReason) -> None:
+    """Once a script has ended, it may have closed its data. The runner then starts it again."""
+    if reason in ("end", "crash"):
+        _teachers.append([])
+        return
+    if reason == "step":
+        dealer.note_first_step()
+    loaders = [tracked.facts for tracked in (*_postponed, *_scanned_early) if tracked.facts]
+    _teachers.append([(f, found) for f in loaders if (found := learning.limits_of(f.key))])
+    for tracked, selection in sorted(
+        _postponed.items(), key=lambda p: not dealer.has_fed(p[0].key)
+    ):
+        with capture.examining(tracked):
+            _deal_later(selection, _scan(tracked, selection))
+    for tracked, selection in _scanned_early.items():
+        with capture.examining(tracked):
+            _deal_later(selection, _scan_for_limits(tracked, selection))
+
+
+def _deal_later(selection: Selection, sweep: Sweep | None) -> None:
+    is_reporting = not (process.plan.launch and process.plan.launch.rank)
+    facts = selection.job.facts
+    via = _limits_for(facts).borrowed_from or facts.key
+    if sweep and is_reporting and dealer.can_deal(via) and not facts.is_idle:
+        dealer.add(trials.for_scan(selection, sweep, via))
+
+
+def _limits_for(facts: Loader) -> Learnt:
+    """Its own; or else those of a loader that makes batches alike, and were seen to be exact."""
+    teachers = _teachers[0] if _teachers else []
+    if dealer.has_fed(facts.key):
+        return Learnt(facts.key, next((found for f, found in teachers if f is facts), []))
+    for teacher, found in teachers:
+        if facts.collate == teacher.collate or facts.is_idle:
+            # Until it is collated, only a field that goes by a name is known to be the same.
+            is_same = facts.collate == teacher.collate or teacher.default_collate
+            kept = [x for x in found if x.is_exact and (is_same or x.path.startswith("['"))]
+            return Learnt(facts.key, kept, teacher.key)
+    return Learnt(facts.key, [])
+
+
+def _scan(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
+    """Then leave one good batch to a trial. Returns the sweep, if one was made for this loader."""
+    facts, keys = selection.job.facts, selection.job.keys
+    sweep = _scan_once(tracked, selection)
     bad = sweep.unusable() if sweep else set()
-    if is_stock:
-        _make_batch(tracked, facts, keys, sweep, bad)
-    elif not facts.stream:
+    if selection.drawn is not None:
         _leave_out(tracked, [values.plain_index(keys[position]) for position in bad])
+    elif not facts.stream:
+        _make_batch(tracked, selection.job, sweep, bad)
     has_work = not bad if facts.stream else bool(tracked.index_batches)
     if has_work and not facts.is_idle and not (facts.assumed and facts.default_collate):
         workers = min(facts.workers, 1)
-        cell = Trial(
-            tracked.key,
-            process.rank,
-            facts.method if workers else None,
-            workers,
-            as_configured=True,
-        )
+        method = facts.method if workers else None
+        cell = Trial(tracked.key, process.rank, method, workers, as_configured=True)
         facts.trials.append(cell)
         tracked.waiting.append(cell)
+    return sweep if sweep and sweep.facts is facts else None
 
 
-def _scan_once(
-    tracked: TrackedLoader, job: Assignment, total: int | None, asked_for: Any
-) -> Sweep | None:
-    dataset, facts, plan = tracked.loader.dataset, job.facts, process.plan
+def _identity(job: Assignment) -> tuple[int, int]:
     some_keys = [job.keys[n] for n in range(0, len(job.keys), len(job.keys) // 1000 + 1)]
-    keys_digest = zlib.crc32(ascii([len(job.keys), some_keys]).encode())
-    identity = (id(dataset), keys_digest)
+    return id(job.loader.dataset), zlib.crc32(ascii([len(job.keys), some_keys]).encode())
+
+
+def _scan_once(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
+    job, plan = selection.job, process.plan
+    dataset, facts, identity = tracked.loader.dataset, job.facts, _identity(job)
     if identity in _scanned:
         earlier, sweep = _scanned[identity]
         process.emit(ScanEnded(facts.key, 0, 0, 0.0, 0, same_as=earlier.name))
+        _scanned_early.update({} if _teachers else {tracked: selection})
         return sweep
     if f"scan-{facts.key}" in plan.settled:
         return None  # by an earlier attempt
     if facts.stream and plan.launch and plan.launch.rank:  # the first node takes it whole
-        process.emit(ScanEnded(facts.key, 0, total, 0.0, 0, ScanEnded.OTHER_SHARDS))
+        process.emit(ScanEnded(facts.key, 0, selection.total, 0.0, 0, ScanEnded.OTHER_SHARDS))
         return None
     # Ranks that hold the same data share one scan. A stream may ask for its rank at any time.
     content = process.rank if facts.stream else values.digest(values.attributes(dataset) or dataset)
-    if not process.claim(f"scan-{facts.key}-{keys_digest}-{content}"):
+    if not process.claim(f"scan-{facts.key}-{identity[1]}-{content}"):
         process.emit(ScanEnded(facts.key, 0, 0, 0.0, 0, same_as=facts.name))
         return None
     # The name under which its progress is saved. Only ranks with data of their own get here twice.
     _names[facts.name] += 1
     name = facts.name + "'" * (_names[facts.name] - 1)
     name += "" if process.claim(f"first-scan-{facts.key}") else f" on rank {process.rank}"
-    with process.in_scan(facts.key), trial.default_start_method_kept():
-        sweep = (
-            StreamSweep(job, total)
-            if facts.stream
-            else RangeSweep(job, name, total or 0, asked_for)
-        )
-        sweep.run()
+    if facts.framework and not (_teachers and capture.has_one_dataset()):
+        job.prints = f"{zlib.crc32(facts.key.encode())}-{process.rank}"
+    sweep = _sweep(selection, _limits_for(facts), name)
     _scanned[identity] = (tracked, sweep)
     return sweep
 
 
+def _scan_for_limits(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
+    """A second pass, where the script took batches before it had built its model."""
+    learnt, first = _limits_for(selection.job.facts), _scanned[_identity(selection.job)][1]
+    if not learnt.limits or (process.plan.launch and process.plan.launch.rank):
+        return first
+    selection.job = replace(selection.job, purpose="limits", prints="")
+    sweep = _sweep(selection, learnt, "")
+    if first.is_whole and not sweep.is_whole:
+        what = f"whether all samples of {tracked.name} keep to the model's limits"
+        process.emit(NotExamined(what, "a second pass for that was cut short", blocking=True))
+    return sweep
+
+
+def _sweep(selection: Selection, learnt: Learnt, name: str) -> Sweep:
+    job = selection.job
+    job.limits = learnt.limits
+    if learnt.limits:
+        process.emit(learnt)
+    with batches.scanning(job):
+        sweep = (
+            StreamSweep(job, name, selection.total)
+            if job.facts.stream
+            else RangeSweep(job, name, selection.total or 0, selection.asked_for)
+        )
+        sweep.run()
+    return sweep
+
+
 def _make_batch(
-    tracked: TrackedLoader, facts: Loader, keys: Sequence[Any], sweep: Sweep | None, bad: set[int]
+    tracked: TrackedLoader, job: Assignment, sweep: Sweep | None, bad: set[int]
 ) -> None:
+    facts, keys = job.facts, job.keys
     size = (facts.batch_size or 1) if tracked.loader._auto_collation else 1
     scanned = (sweep.results.done() if sweep else []) or [(0, len(keys))]
     positions: Iterable[int] = islice(
@@ -145,4 +240,9 @@ def _leave_out(tracked: TrackedLoader, bad: list[Any]) -> None:
 
 def install() -> None:
     capture.EXAMINERS.add(begin)
+    capture.STOPPING.add(_on_stopping)
+    events.finishing.add(lambda reason: dealer.begin())
+    replay.SERVERS.add(dealer.serve)
+    replay.PROLONGERS.add(dealer.wants_more)
+    stopping.STOPPED_AGAIN.add(dealer.on_stop)
     handlers.install()

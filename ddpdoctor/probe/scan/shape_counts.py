@@ -33,18 +33,70 @@ class Odd:
     total: int
 
 
+@dataclass
+class Ends:
+    """The least and the greatest size along one axis, each with a position that has it."""
+
+    least: int
+    least_at: int
+    most: int
+    most_at: int
+
+
 class ShapeCounts:
     def __init__(self) -> None:
         self._tables: dict[tuple[str, Aspect, Any], dict[Any, Group]] = {}
+        # Apart from the tables, which stop telling sizes apart when there are many.
+        self.ends: dict[tuple[str, int], Ends] = {}
 
-    def add(self, signature: Signature, positions: list[int]) -> None:
-        counted = set()
+    def add(self, signature: Signature, positions: list[int]) -> bool:
+        """Whether it has a new form, or is longer or shorter than any before."""
+        counted, is_new = set(), False
         for item in fields_of(signature):
+            for axis, size in enumerate(item.shape or ()):
+                is_new |= self.stretch((item.path, axis), size, positions[0])
             for aspect, detail, form in _aspects(item):
                 key, form = (item.path, aspect, str(detail)), str(form)
                 if (key, form) not in counted:
                     counted.add((key, form))
+                    is_new |= aspect != "size" and form not in self._tables.get(key, ())
                     self._count(key, form, _look(item), len(positions), positions)
+        return is_new
+
+    def stretch(self, axis: tuple[str, int], size: int, position: int) -> bool:
+        if axis not in self.ends and len(self.ends) >= _MAX_TABLES:
+            return False
+        ends = self.ends.setdefault(axis, Ends(size, position, size, position))
+        is_beyond = not ends.least <= size <= ends.most
+        ends.least, ends.least_at = min((ends.least, ends.least_at), (size, position), key=_size)
+        ends.most, ends.most_at = max((ends.most, ends.most_at), (size, position), key=_size)
+        return is_beyond
+
+    def varying_sizes(self) -> list[tuple[tuple[str, int], Ends]]:
+        """Those that vary most come first."""
+        varying = [(axis, ends) for axis, ends in self.ends.items() if ends.least < ends.most]
+        return sorted(varying, key=lambda item: item[1].least - item[1].most)
+
+    @property
+    def has_text(self) -> bool:
+        return any("str" in table or "bytes" in table for table in self._tables.values())
+
+    def empty_ones(self, path: str) -> Group | None:
+        tables = (t for key, t in self._tables.items() if key[:2] == (path, "size"))
+        return next((table["0"] for table in tables if "0" in table), None)
+
+    def rare_forms(self) -> list[tuple[str, Group]]:
+        """Apart from sizes, and the rarest first. Each comes with a description."""
+        found = []
+        for (path, aspect, _), table in self._tables.items():
+            usual = max(table.values(), key=lambda group: group.count)
+            if aspect != "size":
+                found += [(f"{path} is {g.look}", g) for g in table.values() if g is not usual]
+            if aspect == "type" and path.endswith((" is True", " is False")):
+                field, _, value = path.rpartition(" is ")
+                other = self._tables.get((f"{field} is {value == 'False'}", aspect, "None"), {})
+                found += [(path, usual)] * any(g.count >= usual.count for g in other.values())
+        return sorted(found, key=lambda item: item[1].count)
 
     def _count(self, key: Any, form: Any, look: str, count: int, positions: list[int]) -> None:
         if key not in self._tables and len(self._tables) >= _MAX_TABLES:
@@ -104,6 +156,10 @@ class ShapeCounts:
             if others and share >= _USUAL_SHARE.get(aspect, _MAJORITY):
                 for groups in [others] if aspect in ("size", "keys") else [[g] for g in others]:
                     yield Odd(path, aspect, usual, _merged(groups), total)
+
+
+def _size(end: tuple[int, int]) -> int:
+    return end[0]
 
 
 def _runs(positions: list[int]) -> list[list[int]]:

@@ -14,6 +14,8 @@ from ..introspect.value_types import Summary
 # (type, dtype, shape, keys, fields), nested and hashable.
 Signature = tuple[Any, ...]
 _NUMBER: Signature = ("number", None, None, None, ())
+# A flag has a part that is named after its value, so that a rare value counts as a rare form.
+_FLAGS = [("number", None, None, None, ((f" is {value}", _NUMBER),)) for value in (False, True)]
 _POSITIONS = 8
 _MAX_KEYS = 64
 _MAX_DEPTH = 6
@@ -47,6 +49,8 @@ class Signer:
             return functools.partial(self._summarised, known.summarise)
         if values.number_type(value) is float:
             return self._float
+        if values.number_type(value) is bool:
+            return lambda value, depth: _FLAGS[bool(value)]
         if values.number_type(value) is not None:
             return lambda value, depth: _NUMBER
         if isinstance(value, Mapping):
@@ -61,7 +65,8 @@ class Signer:
     def _summarised(self, summarise: Callable[[Any], Summary], value: Any, depth: int) -> Signature:
         name, dtype, shape, may_be_non_finite = summarise(value)
         self.suspicious |= may_be_non_finite
-        return (name, dtype, shape, None, ())
+        is_flag = shape == () and str(dtype).endswith("bool")
+        return (name, dtype, shape, None, _FLAGS[bool(value)][4] if is_flag else ())
 
     def _float(self, number: Any, depth: int) -> Signature:
         self.suspicious |= not math.isfinite(number)

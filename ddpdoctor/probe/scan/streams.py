@@ -2,60 +2,164 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
+import json
+import pickle
 import time
+import zlib
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from ...protocol import heartbeat
+from ..core.process import process
 from ..core.registry import Event
+from ..introspect import values
+from ..loaders import generators
+from . import fingerprints, parcels
+from .limits import Breach
 from .scanner import FAILED, Scanner
+from .shape_counts import ShapeCounts
 
 # Gets the dataset, and a function that reports an error after which the stream can go on.
 STREAM_STARTING: Event[Callable[[Any, Callable[[Exception], None]], None]] = Event()
+LIMIT_REACHED = "--limit was reached"
 _REPORT_SECONDS = 0.2
 _FAILURES_THAT_END_A_STREAM = 100
+# What one scanner keeps for trials on the model: in all, and of each limit's suspects.
+_KEPT_BYTES, _KEPT_SUSPECTS = 128 << 20, 5
+_SPARE_LOADS = 4
 
 
 class StreamScanner(Scanner):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._in_hand: dict[int, Any] = {}
+        self._shapes, self._kept_bytes = ShapeCounts(), 0
+        self._suspects: Counter[str] = Counter()
+
     def _next_of_stream(self, position: int) -> Any:
         if self._stream is None:
             loaded = position // self._job.stream_workers
             self._stream = (
                 itertools.islice(self._dataset, loaded, None) if loaded else iter(self._dataset)
             )
-        return next(self._stream)
+        self._in_hand[position] = sample = next(self._stream)
+        return sample
 
     def _report_and_go_on(self, error: Exception) -> None:
-        self._send_error(self._heartbeat.position[0], error)
+        _, stage, position = self._heartbeat.read()
+        if stage != heartbeat.INIT:  # or it is being passed over, and is in the saved state
+            self._send_error(position, error)
 
-    def load_stream(self, worker: int, workers: int, limit: int) -> None:
+    def load_stream(self, worker: int, workers: int, limit: int, bookmark: dict[str, Any]) -> None:
         STREAM_STARTING.emit(self._dataset, self._report_and_go_on)
         self._heartbeat.keeps_last_file = True
-        report_at, failed_in_a_row, ending = time.monotonic(), 0, "--limit was reached"
-        loaded, batch = 0, []
+        self._collator.load = lambda position: copy.copy(self._in_hand[position])
+        report_at, failed_in_a_row, ending = time.monotonic(), 0, LIMIT_REACHED
+        loaded = self._found.start = self._take_up(bookmark, worker, workers) if bookmark else 0
         while loaded < limit and failed_in_a_row <= _FAILURES_THAT_END_A_STREAM:
             position = loaded * workers + worker
+            is_due = time.monotonic() > report_at or loaded == limit - 1
+            state = self._state() if is_due else None
             try:
                 sample = self._inspect(position, self._next_of_stream)
             except StopIteration:
                 ending = ""
                 break
-            failed_in_a_row = failed_in_a_row + 1 if sample is FAILED else 0
-            batch += [(position, sample)] * (sample is not FAILED)
-            loaded += 1
-            if len(batch) >= self._job.batch_size:
-                self._collate_stream(dict(batch))
-                batch = []
-            if time.monotonic() > report_at:
+            loaded, failed_in_a_row = loaded + 1, (failed_in_a_row + 1) * (sample is FAILED)
+            if sample is FAILED:
+                self._in_hand.pop(position, None)
+            else:
+                self._keep_if_extreme(position, is_early=loaded <= self._job.batch_size)
+            if is_due and sample is not FAILED:
+                self._found.bookmark = {
+                    "loaded": loaded,
+                    "last": self._mark(sample),
+                    "state": state,
+                }
+            if len(self._in_hand) >= self._job.batch_size:
+                self._collate_stream()
+            if is_due:
                 self._send_findings("progress", loaded)
                 report_at = time.monotonic() + _REPORT_SECONDS
-        self._collate_stream(dict(batch))
+        self._collate_stream()
         self._found.ending = "the stream ends at its fault" if failed_in_a_row else ending
         self._send_findings("done", loaded)
 
-    def _collate_stream(self, batch: dict[int, Any]) -> None:
+    def _collate_stream(self) -> None:
         """A stream cannot load a sample again, so the function gets copies."""
-        self._collator.load = lambda position: copy.copy(batch[position])
         self._collator.forget_good_sample()
-        self._collate(list(batch), [copy.copy(sample) for sample in batch.values()])
+        self._collate(list(self._in_hand), list(map(copy.copy, self._in_hand.values())))
+        self._in_hand.clear()
+
+    def _state(self) -> Any:
+        """Where the stream is, if it can say so in a form that can be saved."""
+        with contextlib.suppress(Exception):
+            if process.plan.state_path and hasattr(type(self._dataset), "load_state_dict"):
+                return json.loads(json.dumps(self._dataset.state_dict()))
+        return None
+
+    def _mark(self, sample: Any) -> int:
+        with values.unobserved():
+            return zlib.crc32(fingerprints.content_of(sample))
+
+    def _take_up(self, bookmark: dict[str, Any], worker: int, workers: int) -> int:
+        """How many samples are behind. None is, unless the last one comes as it did then."""
+        at_start, loaded = self._state(), int(bookmark["loaded"])
+        ways = [(bookmark["state"], 1)] * (None not in (bookmark["state"], at_start))
+        for state, count in (*ways, (None, loaded)):
+            with contextlib.suppress(Exception):
+                if state is not None:
+                    self._dataset.load_state_dict(state)
+                self._stream = iter(self._dataset)
+                if self._mark(self._pass_over(count, worker)) == bookmark["last"]:
+                    return loaded
+            generators.reseed(self._seed)
+            if at_start is not None:
+                self._dataset.load_state_dict(at_start)
+        self._stream = None
+        return 0
+
+    def _pass_over(self, count: int, position: int) -> Any:
+        """Returns the last of them."""
+        sample = None
+        for _ in range(count):
+            self._heartbeat.beat(heartbeat.INIT, position)
+            try:
+                sample = next(self._stream)
+            except StopIteration:
+                raise
+            except Exception:
+                sample = None
+        self._listener.take()
+        return sample
+
+    def _keep_if_extreme(self, position: int, is_early: bool) -> None:
+        """The first ones are kept too, to fill a batch with."""
+        signature = self._latest_signature
+        is_known = len(self._found.forms[signature]) > 1
+        is_extreme = not is_known and self._shapes.add(signature, [position])
+        if is_early or is_extreme:
+            self._keep(position)
+
+    def _note_breach(self, position: int, breach: Breach) -> None:
+        super()._note_breach(position, breach)
+        self._suspects[breach.detail] += 1
+        if self._suspects[breach.detail] <= _KEPT_SUSPECTS:
+            self._keep(position)
+
+    def _keep(self, position: int) -> None:
+        with contextlib.suppress(Exception):
+            if self._kept_bytes < _KEPT_BYTES and self._job.facts.iterated:
+                self._found.kept[position] = parcels.pack(self._in_hand[position])
+                self._kept_bytes += len(self._found.kept[position])
+
+    def make_first_batch(self, worker: int, workers: int, size: int) -> None:
+        self._job.stream_workers = 1
+        self._send_batch(size, range(size * _SPARE_LOADS), self._next_of_stream)
+
+    def collate_parcels(self, worker: int, workers: int, packed: list[bytes]) -> None:
+        self._send_batch(len(packed), range(len(packed)), lambda n: pickle.loads(packed[n]))

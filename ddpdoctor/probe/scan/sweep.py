@@ -10,15 +10,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...evidence.job import NotExamined
-from ...evidence.scan import ScanEnded, ScanProgress
+from ...evidence.scan import Sample, ScanEnded, ScanProgress
+from ...evidence.splits import Fingerprinted
 from ..core.process import process
+from . import classes
+from .assignment import Assignment, Findings
 from .pool import Pool, Slot, Task
 from .recheck import Recheck
 from .results import STILL_LOADS, Fault, ScanResults
-from .scanner import Assignment, Findings
 
 _PROGRESS_SECONDS = 0.2
-_WIND_DOWN_SECONDS = 1.0
+_LOOK_SECONDS = 3.0
 
 
 class Sweep(abc.ABC):
@@ -26,15 +28,20 @@ class Sweep(abc.ABC):
 
     def __init__(self, assignment: Assignment, total: int | None, drawn: set[Any] | None = None):
         """`total` is the number of samples before the options narrowed them."""
-        self._job, self._facts, self._total = assignment, assignment.facts, total
+        self._job, self.facts, self._total = assignment, assignment.facts, total
         self._wanted = min(len(assignment.keys), process.plan.limit or sys.maxsize)
-        self._pool = Pool(assignment, min(process.plan.cpus, self._wanted))
+        sharing = process.ranks_sharing if assignment.purpose == "look" else 1
+        self._pool = Pool(assignment, min(max(process.plan.cpus // sharing, 1), self._wanted))
         self.results = ScanResults()
         self._recheck = Recheck(assignment, self.results, drawn, self._each_alone)
         self._label_fields: set[str] = set()
         self._cut_short = ""
         self._started = self._reported_at = time.monotonic()
-        self._deadline = (process.plan.deadline or float("inf")) - _WIND_DOWN_SECONDS
+        self._look_ends = process.now() + _LOOK_SECONDS
+        self._has_small_samples = self._lacks_prints = False
+        self.is_whole = False
+        # Samples of a stream, packed, by position.
+        self.kept: dict[int, bytes] = {}
 
     @abc.abstractmethod
     def run(self) -> None: ...
@@ -53,26 +60,47 @@ class Sweep(abc.ABC):
         faults = self.results.faults.values()
         return self._recheck.unusable | {f.position for f in faults if f.kind not in STILL_LOADS}
 
+    def sample_at(self, position: int, read: list[str]) -> Sample:
+        return self._recheck.sample(position, read)
+
+    @property
+    def _is_the_scan(self) -> bool:
+        return self._job.purpose == "scan"
+
     def _ended(self, seconds: float, resumed: int = 0) -> ScanEnded:
-        done = self.results.count
-        if process.plan.num_classes and not self._label_fields and done > resumed:
-            why = "no field is the second of a pair, or is named like a label and holds integers"
-            process.emit(NotExamined(f"the labels of {self._facts.name}", why))
-        ended = ScanEnded(self._facts.key, done, self._total, seconds, self._pool.size)
+        ended = ScanEnded(self.facts.key, self.results.count, self._total, seconds, self._pool.size)
         ended.cut_short, ended.resumed = self._cut_short, resumed
         ended.unlisted, ended.label_fields = dict(self.results.unlisted), sorted(self._label_fields)
         return ended
+
+    def _conclude(self, ended: ScanEnded) -> None:
+        self.is_whole, job = not ended.cut_short, self._job
+        if not self._is_the_scan:
+            return
+        if process.plan.num_classes and not self._label_fields and ended.done > ended.resumed:
+            why = "no field is the second of a pair, or is named like a label and holds integers"
+            process.emit(NotExamined(f"the labels of {self.facts.name}", why))
+        if job.prints and ended.done:
+            is_whole = not (self._lacks_prints or ended.resumed or ended.nodes > 1)
+            is_whole &= not process.plan.shard
+            facts = (job.prints, self._has_small_samples, job.mixes, is_whole)
+            process.emit(Fingerprinted(self.facts.key, *facts))
+            if found := classes.record(self.facts.key, job.loader.dataset, self.results.classes):
+                process.emit(found)
+        process.emit(ended)
 
     def _tick(self) -> bool:
         """Whether there is time left."""
         if time.monotonic() > self._reported_at + _PROGRESS_SECONDS:
             self._report_progress()
-        return time.monotonic() < self._deadline
+        is_over = self._job.purpose == "look" and process.now() > self._look_ends
+        return not (is_over or process.is_out_of_time())
 
     def _report_progress(self) -> None:
         self._reported_at = time.monotonic()
         faults = len(self.results.faults) + sum(self.results.unlisted.values())
-        process.emit(ScanProgress(self._facts.key, *self._progress(), faults))
+        if self._is_the_scan:
+            process.emit(ScanProgress(self.facts.key, *self._progress(), faults))
 
     def _each_alone(self, tasks: list[Task]) -> Iterator[tuple[Slot, Task]]:
         waiting = iter(tasks)
@@ -85,7 +113,7 @@ class Sweep(abc.ABC):
 
     def _pass(self, next_task: Callable[[], Task | None]) -> None:
         # A stream's scanner is one particular worker, and so serves one task only.
-        with contextlib.closing(self._pool.run(next_task, self._facts.stream)) as messages:
+        with contextlib.closing(self._pool.run(next_task, self.facts.stream)) as messages:
             for slot, (what, *details) in messages:
                 if what == "tick":
                     self._cut_short = self._cut_short if self._tick() else "time ran out"
@@ -110,8 +138,21 @@ class Sweep(abc.ABC):
         for signature, positions in found.forms.items():
             self.results.shapes.add(signature, positions)
         self._label_fields |= found.label_fields
+        self.results.classes.add(found.classes)
+        self.results.note_batches(found.smallest, found.largest)
+        self._has_small_samples |= found.has_small_samples
+        self._lacks_prints |= found.lacks_prints
+        self.kept.update(found.kept)
         self._note_loaded(slot, found)
 
     def _note(self, fault: Fault) -> None:
         if self.results.add(fault):
+            self._announce(fault)
+
+    def _announce(self, fault: Fault) -> None:
+        if self._is_the_scan or fault.kind == "limit":
             process.emit(self._recheck.record(fault))
+
+    def _absorb(self, stored: dict[str, Any]) -> None:
+        for fault in self.results.absorb(stored):
+            self._announce(fault)

@@ -19,6 +19,8 @@ def is_uniform(column: Sequence[Any]) -> bool:
     first = column[0]
     if len(set(map(type, column))) > 1:
         return False
+    if values.number_type(first) is bool or _is_flag(first):
+        return len(set(map(bool, column))) == 1
     if isinstance(first, (int, str, bytes)):
         return True
     if isinstance(first, float) or values.is_library_scalar(first):
@@ -34,6 +36,10 @@ def is_uniform(column: Sequence[Any]) -> bool:
         is_alike = len(first) <= _MAX_FIELDS and len(set(map(len, column))) == 1
         return is_alike and all(map(is_uniform, zip(*column)))
     return False
+
+
+def _is_flag(value: Any) -> bool:
+    return values.is_array(value) and not value.ndim and str(value.dtype).endswith("bool")
 
 
 def _is_finite(numbers: Sequence[Any]) -> bool:

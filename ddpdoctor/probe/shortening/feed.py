@@ -27,7 +27,7 @@ from ..memory.keeping import Keeping
 from ..training import growth, orders, staleness
 from ..training.counters import counters
 from ..training.fed import fed
-from . import artifacts, jumps, library_loops, loops, producers
+from . import artifacts, dealing, jumps, library_loops, loops, producers
 
 _COMPARED_BATCHES = 2
 _REPORTED_CALLS = 3
@@ -98,8 +98,12 @@ class Feed:
             raise StopIteration
         batch = self._fetch(lambda: next(self._iterator))
         self._pass.has_ended = False
+        batch, dealt = dealing.batch_for(self._tracked, self._calls, self._epoch.number) or (
+            batch,
+            None,
+        )
         self._pass.note_batch(batch, self._turns_to_come)
-        self._note_samples(batch)
+        self._note_samples(batch, dealt)
         progress.note_batch(self._tracked.key)
         (counters if counters.is_job() else producers).note_batch()
         if self._loader.num_workers:
@@ -107,13 +111,13 @@ class Feed:
         return batch
 
     @attribution.our_own_work()
-    def _note_samples(self, batch: Any) -> None:
+    def _note_samples(self, batch: Any, dealt: list[Any] | None) -> None:
         is_stream = self._tracked.facts is not None and self._tracked.facts.stream
         indexes = self.indexes.popleft() if self.indexes else None
         if indexes is None and not is_stream:  # not every framework shows its indexes
             self._epoch.epoch_sampler = ""
         indexes, length = None if is_stream else indexes, length_of(self._loader)
-        digest = fed.note_batch(self._tracked.key, self._calls, length, indexes, batch)
+        digest = fed.note_batch(self._tracked.key, self._calls, length, indexes, batch, dealt)
         if len(self._first_batches) < _COMPARED_BATCHES:
             self._first_batches.append(digest)
 
@@ -188,4 +192,5 @@ def note_indexes(indexes: Any, is_batch: bool) -> Any:
 
 def install() -> None:
     capture.FEEDS.add(Feed)
+    dealing.install()
     orders.install()

@@ -38,16 +38,25 @@ class Fed:
         self._generators, self._has_drawn = 0, False
 
     def note_batch(
-        self, loader: str, number: int, length: int | None, indexes: Any, batch: Any
+        self,
+        loader: str,
+        number: int,
+        length: int | None,
+        indexes: Any,
+        batch: Any,
+        dealt: Any = None,
     ) -> int:
-        """Returns what it is known by. `indexes` is None for a stream."""
+        """Returns what it is known by. `indexes` is None for a stream.
+
+        `dealt` has those of the batch if it stands in for the one that the sampler drew.
+        """
         self._totals[loader] += 1
         leaves = [leaf for _, leaf in values.leaves(batch, limit=_FIELDS)][:_FIELDS]
         fields = [values.digest(leaf) for leaf in leaves]
         digest = values.digest(fields if indexes is None else indexes)
         listed = [] if indexes is None else indexes if isinstance(indexes, list) else [indexes]
         taken = Taken(loader, number, length, digest, self._totals[loader])
-        self._batches.append(_Batch(taken, listed, set(fields), counters.backwards))
+        self._batches.append(_Batch(taken, dealt or listed, set(fields), counters.backwards))
         return digest
 
     def note_call(self, inputs: list[Any], is_training: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..core.patching import Call
 from ..core.process import process
+from ..core.progress import progress
 from ..lifecycle import stopping
 from ..loaders import capture
 
@@ -17,10 +18,10 @@ _steps = itertools.count(1)
 
 def on_step() -> None:
     process.refuse_in_reimport("trains")
-    if not process.is_examining() and (
-        capture.has_loaders() or next(_steps) > _STEPS_WITHOUT_LOADER
-    ):
-        stopping.stop("step")
+    if process.is_examining() or progress.is_past_finish:
+        return
+    if capture.has_loaders() or next(_steps) > _STEPS_WITHOUT_LOADER:
+        stopping.stop_at_step()
 
 
 def backward(real: Call, /, *args: Any, **kwargs: Any) -> Any:

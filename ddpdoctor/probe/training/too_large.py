@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from ...evidence.full_size import TooLarge
 from ..core.process import process
+from ..core.progress import progress
 from ..core.registry import Event
 
 # This process has become shape-only while it runs.
@@ -40,6 +41,8 @@ def give_up(why: str) -> None:
         return
     is_alone = process.ranks_sharing == 1 and not process.has_group() and not process.is_a_child()
     is_alone &= not process.plan.side_run and "LOCAL_RANK" not in dict(os.environ)
+    if progress.is_past_finish and not is_alone:
+        return  # a restart would not make up for the scan's trials that it ends
     process.emit(TooLarge(why, goes_on=is_alone))
     if not is_alone:
         threading.Event().wait()

@@ -21,6 +21,7 @@ _MOST_NESTED = 3
 _MEMBERS_NAMED = 5
 _UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"BZ": bz2, b"\xfd7": lzma}
 _ENCRYPTED = 1
+_LARGEST_RECORD = 16 << 20
 
 
 class Decoder(NamedTuple):
@@ -122,5 +123,8 @@ def _require_end(item: Item, file: IO[bytes], offset: int) -> None:
         item.will_unpack(len(block))
     if size < tarfile.BLOCKSIZE:
         raise TruncatedFile("it ends without the mark of a tar file's end")
-    if size > BLOCK:
+    # Writers pad to a whole record. A larger one than usual shows in the size of the file.
+    total = offset + size
+    record = max(tarfile.RECORDSIZE, total & -total, _LARGEST_RECORD * (total % (1 << 20) == 0))
+    if size > 2 * tarfile.BLOCKSIZE + record:
         raise TruncatedFile(f"its last {size:,} bytes are zeros, as after a broken download")

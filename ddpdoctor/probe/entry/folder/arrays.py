@@ -8,6 +8,8 @@ from typing import Any
 from .faults import NotDecoded, TruncatedFile, UndecodableFile, decoding, lacking
 from .item import BLOCK, Item, goes_on, library, read_through, require_room
 
+_LONGEST_HEADER = 1 << 18
+
 
 def decode_npy(item: Item) -> None:
     if library("numpy") is None:
@@ -17,7 +19,7 @@ def decode_npy(item: Item) -> None:
         is_first = layout.read_magic(item.file) == (1, 0)
         # The third version differs from the second only in the encoding of its fields' names.
         read = layout.read_array_header_1_0 if is_first else layout.read_array_header_2_0
-        shape, _, dtype = read(item.file)
+        shape, _, dtype = read(item.file, max_header_size=_LONGEST_HEADER)
     if dtype.hasobject:
         raise NotDecoded("an array of objects is a pickle, and those are never loaded")
     declared, there = math.prod(shape) * dtype.itemsize, read_through(item.file)

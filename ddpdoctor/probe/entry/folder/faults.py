@@ -66,4 +66,4 @@ def decoding(library: str) -> Iterator[None]:
     except (BadFile, NotDecoded, MemoryError):
         raise
     except Exception as error:
-        raise UndecodableFile(f"{library}: {error or type(error).__name__}") from None
+        raise UndecodableFile(f"{library}: {str(error) or type(error).__name__}") from None

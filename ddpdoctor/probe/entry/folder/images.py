@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import re
 import warnings
 from typing import Any
 
@@ -32,6 +33,9 @@ _EXTENSIONS = {
 FORMATS = {extension: name for name, found in _EXTENSIONS.items() for extension in found.split()}
 _MAGIC = {b"\xff\xd8\xff": "JPEG", b"\x89PNG": "PNG", b"GIF8": "GIF", b"BM": "BMP", b"RIFF": "WEBP"}
 _MAGIC.update({b"II*\0": "TIFF", b"MM\0*": "TIFF"})
+_BMP_HEADERS = [size.to_bytes(4, "little") for size in (12, 16, 40, 52, 56, 64, 108, 124)]
+# The header of a frame with 12 or 16 bits a sample.
+_DEEP_JPEG = re.compile(rb"\xff[\xc1-\xc3]\0[\x0b\x11][\x0c\x10]")
 _COMPARED_POINTS = 5
 _TOLERATED_LEVELS = 24
 # No encoder writes so many that the picture does not depend on.
@@ -73,19 +77,24 @@ def decode_rare(item: Item) -> None:
     if pillow is None or item.extension not in pillow.registered_extensions():
         raise lacking(item.extension, "pillow-heif" if is_heif else "--upgrade pillow")
     require_room(item.size)
-    _with_pillow(item, item.file.read())
+    try:
+        _with_pillow(item, item.file.read())
+    except _Unsupported as refusal:
+        raise UndecodableImage(str(refusal)) from None
 
 
 def _with_all(item: Item, data: bytes, actual: str | None) -> None:
     try:
         image = _with_pillow(item, data)
     except _Unsupported as refusal:
-        other = _other_reader(item, data, actual)
+        other = _other_reader(item, data, actual, isinstance(refusal, _Undecoded))
+        if not other and _is_whole_variant(data, actual) and not isinstance(refusal, _Undecoded):
+            raise NotDecoded(f"no installed decoder reads this variant of {actual}") from None
         if not other:
             raise UndecodableImage(str(refusal)) from None
         warnings.warn(DecodersDisagree(f"{other} decodes it, and Pillow does not"), stacklevel=1)
         return
-    if _opencv() is not None and actual != "GIF":
+    if _opencv() is not None and actual != "GIF" and not image.info.get("default_image"):
         pixels = _pixels(data)
         difference = "Pillow decodes it, and OpenCV does not"
         if difference := difference if pixels is None else _difference(image, pixels):
@@ -94,6 +103,16 @@ def _with_all(item: Item, data: bytes, actual: str | None) -> None:
 
 class _Unsupported(UndecodableImage):
     """Pillow has not got as far as a pixel, so it may only lack this variant of the format."""
+
+
+class _Undecoded(_Unsupported):
+    """It has read the header. The data may be damaged, or in a compression that it lacks."""
+
+
+def _is_whole_variant(data: bytes, actual: str | None) -> bool:
+    if actual == "BMP":
+        return int.from_bytes(data[2:6], "little") == len(data) and data[14:18] in _BMP_HEADERS
+    return actual == "JPEG" and not _breaks_off(data) and bool(_DEEP_JPEG.search(data))
 
 
 def _with_pillow(item: Item, data: bytes) -> Any:
@@ -128,14 +147,16 @@ def _with_pillow(item: Item, data: bytes) -> Any:
             raise TruncatedImage(text) from None
         # Of the others, Pillow reads every variant whose header it accepts.
         has_variants = image.format in ("TIFF", "BMP") and not frame
-        raise (_Unsupported if has_variants else UndecodableImage)(text) from None
+        raise (_Undecoded if has_variants else UndecodableImage)(text) from None
     return image
 
 
-def _other_reader(item: Item, data: bytes, actual: str | None) -> str:
+def _other_reader(item: Item, data: bytes, actual: str | None, may_be_damaged: bool) -> str:
     if actual not in ("JPEG", "TIFF", "BMP") or (actual == "JPEG" and _breaks_off(data)):
         return ""
-    if _opencv() is not None and _pixels(data, _opencv().IMREAD_UNCHANGED) is not None:
+    # OpenCV gives pixels for damaged data too.
+    opencv = None if may_be_damaged else _opencv()
+    if opencv is not None and _pixels(data, opencv.IMREAD_UNCHANGED) is not None:
         return "OpenCV"
     if actual == "TIFF" and library("tifffile") is not None:
         with contextlib.suppress(Exception):
@@ -164,7 +185,11 @@ def _with_opencv_alone(data: bytes, actual: str | None) -> None:
     if actual == "JPEG" and _breaks_off(data):
         raise TruncatedImage("it ends before its last row")
     opencv, raw = _opencv(), library("numpy").frombuffer(data, "uint8")
+    if actual == "PNG" and b"IEND" not in data:
+        raise TruncatedImage("it ends before its last chunk")
     if _pixels(data, opencv.IMREAD_UNCHANGED) is None:
+        if actual in ("GIF", "TIFF", "BMP"):
+            raise lacking(f"a {actual} that OpenCV refuses", "pillow")
         raise UndecodableImage("OpenCV cannot decode it")
     if actual in ("GIF", "TIFF", "WEBP") and not opencv.imdecodemulti(raw, opencv.IMREAD_COLOR)[0]:
         raise UndecodableImage("OpenCV cannot decode all its frames")

@@ -34,6 +34,8 @@ def decode(item: Item) -> None:
         raise EmptyFile("it has no content")
     if item.path and item.at(0, len(_LFS_POINTER)) == _LFS_POINTER:
         raise UndecodableFile("it is a pointer of Git LFS; git lfs pull fetches the content")
+    if os.path.basename(item.name).startswith("._") and item.at(0, 4) == b"\0\5\26\7":
+        raise UndecodableFile("macOS has left it beside the real file; loaders take it for data")
     kind.decode(item)
 
 

@@ -21,10 +21,16 @@ from .item import Item, goes_on, library
 _FRAMES_AT_ONCE = 1 << 18
 # With no index, the length of these is estimated from the first frame's bit rate.
 _ESTIMATED = ("MP3",)
+# What a stream that was written through a pipe declares.
+_UNKNOWN_LENGTH = 1 << 62
+# libsndfile's codes for an encoding that it does not support, or has not implemented.
+_LACKS_CODEC = (4, 18)
+# FFmpeg reads the duration of these from the file. That of the others it estimates.
+_WITH_DURATION = {"flac", "mov", "matroska", "avi", "asf", "flv"}
 # FFmpeg would open the files and addresses that a playlist names.
 _NO_OTHER_FILES = {"protocol_whitelist": "none"}
-# Encoders pad the end, and a container's duration is that of its longest stream.
-_SHORTFALL_SECONDS = 1.0
+# A file may end so much before its declared duration, since muxers round and pad.
+_SHORTFALL_SECONDS, _SHORTFALL_SHARE = 0.5, 0.05
 
 
 def sound(item: Item) -> None:
@@ -61,18 +67,22 @@ def _with_soundfile(item: Item) -> None:
     try:
         opened = soundfile.SoundFile(item.file)
     except RuntimeError as error:
-        _with_another(item, getattr(error, "error_string", str(error)))
+        _with_another(item, error)
         return
-    count = 0
+    if opened.frames >= _UNKNOWN_LENGTH and library("av") is not None:
+        _with_ffmpeg(item, "audio")
+        return
+    count, block = 0, bytearray(2 * opened.channels * _FRAMES_AT_ONCE)
     with decoding("soundfile"), opened:
-        while block := len(opened.buffer_read(_FRAMES_AT_ONCE, "int16")):
-            count += block // (2 * opened.channels)
+        if opened.frames >= _UNKNOWN_LENGTH:
+            raise lacking("sound that does not declare its length", "av")
+        while frames := opened.buffer_read_into(block, "int16"):
+            count += frames
             goes_on()
     if not count:
         raise EmptyFile("it has a header, and no sound")
     is_declared = opened.format not in _ESTIMATED or _has_mp3_index(item)
-    # A stream that was written through a pipe declares the greatest number there is.
-    if is_declared and count < opened.frames - opened.samplerate // 10 < 1 << 62:
+    if is_declared and count < opened.frames - opened.samplerate // 10:
         raise TruncatedFile(f"it has {count:,} of the {opened.frames:,} frames that it declares")
 
 
@@ -83,15 +93,17 @@ def _has_mp3_index(item: Item) -> bool:
     return b"Xing" in first_frame or b"Info" in first_frame
 
 
-def _with_another(item: Item, refusal: str) -> None:
+def _with_another(item: Item, error: Exception) -> None:
     """soundfile lacks some codecs that these containers may hold."""
+    refusal = getattr(error, "error_string", str(error))
+    is_other_container = item.at(4, 4) == b"ftyp" or item.at(0, 4) == b"\x1a\x45\xdf\xa3"
     if library("av") is not None:
         try:
             _with_ffmpeg(item, "audio")
         except BadFile:
             raise UndecodableFile(f"soundfile: {refusal}") from None
-    elif item.at(4, 4) == b"ftyp" or item.at(0, 4) == b"\x1a\x45\xdf\xa3":
-        raise lacking("sound in an MP4 or Matroska container", "av")
+    elif is_other_container or getattr(error, "code", None) in _LACKS_CODEC:
+        raise lacking("sound in a codec that soundfile lacks", "av")
     else:
         raise UndecodableFile(f"soundfile: {refusal}")
 
@@ -130,16 +142,19 @@ def complaints_of_ffmpeg(item: Item, *types: str) -> list[str]:
                 raise NotDecoded("the installed FFmpeg lacks the codec")
             stream.codec_context.thread_count = 1
         with av.logging.Capture() as logged:
-            for packet in opened.demux(*streams) if streams else ():
-                for frame in packet.decode():
-                    frames, end = frames + 1, max(end, frame.time or 0)
+            for packet in opened.demux():
+                if packet.pts is not None:
+                    end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+                for frame in packet.decode() if packet.stream.type in types else ():
+                    frames += 1
                     complaints += [f"frame {frames:,} is corrupt"] * bool(frame.is_corrupt)
                 goes_on()
-        is_flac = opened.format.name == "flac"
-        declared = (opened.duration or 0) / av.time_base if is_flac else 0
+        container = opened.format.name.partition(",")[0]
+        is_declared = container in _WITH_DURATION or (container == "mp3" and _has_mp3_index(item))
+        declared = (opened.duration or 0) / av.time_base * is_declared
     if not frames:
         raise EmptyFile("it has no frame")
-    if end < declared - _SHORTFALL_SECONDS:
+    if 0 < end < declared * (1 - _SHORTFALL_SHARE) - _SHORTFALL_SECONDS:
         raise TruncatedFile(f"it has {end:.1f} of the {declared:.1f} s that it declares")
     return [*(message.strip() for _, _, message in logged), *complaints]
 
@@ -150,6 +165,8 @@ def _with_opencv(item: Item) -> None:
     while capture.grab():
         frames += 1
         goes_on()
+    # For many containers this is an estimate, and its FFmpeg has few codecs.
+    expected = capture.get(opencv.CAP_PROP_FRAME_COUNT)
     capture.release()
-    if not frames:  # its FFmpeg has few codecs, and it cannot read a file with only sound
-        raise lacking("video that OpenCV does not read", "av")
+    if not frames or frames < expected * (1 - _SHORTFALL_SHARE) - 1:
+        raise lacking("video that OpenCV does not read to its end", "av")

@@ -42,10 +42,17 @@ def decode_arrow(item: Item) -> None:
         for batch in batches:
             _validate(batch)
             item.will_unpack(batch.get_total_buffer_size())
+        # Zeros read as the mark of a stream's end.
+        if isinstance(batches, ipc.RecordBatchStreamReader) and item.file.tell() < item.size:
+            raise UndecodableFile(f"it goes on after byte {item.file.tell():,}, where readers stop")
 
 
 def _validate(batch: Any) -> None:
-    batch.validate(full=True)
+    batch.validate()
+    for column in batch.columns:
+        # Of other types this also tests rules for values, which writers break and readers ignore.
+        if not column.type.num_fields and column.type.num_buffers > 2:
+            column.validate(full=True)
     goes_on()
 
 

@@ -14,6 +14,7 @@ from ...launch import launcher, lines, rendezvous
 from ...lifecycle import children, stopping
 from ...loaders import adapters, generators, pickling
 from ...scan import cluster, selection
+from ...scan.learning import FOLLOWERS
 from ...shortening import library_loops
 from ...training import checkpoints, collectives
 from . import (
@@ -26,6 +27,7 @@ from . import (
     fake_group,
     functional_collectives,
     groups,
+    lineage,
     loaders,
     model_splits,
     native_files,
@@ -60,6 +62,7 @@ INTEGRATION = Integration(
         "loaders": loaders.PATCHES,
         "first-step": steps.STOPPING_PATCHES,
         "seeding": [Patch("torch", "torch's seed", _seed)],
+        "scan": lineage.PATCHES,
         "training": [
             *steps.COUNTING_PATCHES,
             *hooks.PATCHES,
@@ -93,6 +96,7 @@ INTEGRATION = Integration(
         pickling.FATAL_ON_ARRIVAL: ["torch._C.Generator"],
         pickling.PICKLED_WHOLE: ["torch.nn"],
         selection.STOCK_SAMPLERS: [f"torch.{name}Sampler" for name in _SAMPLERS],
+        FOLLOWERS: [lineage.follow],
         cluster.STORES: [groups.connect_to_store],
         checkpoints.EXTENSIONS: [".pt", ".pth", ".pth.tar", ".distcp"],
         checkpoints.SERIALIZERS: ["torch/serialization.py"],

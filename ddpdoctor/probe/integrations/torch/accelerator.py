@@ -72,6 +72,8 @@ def _choose(torch: Any) -> None:
         process.emit(Accelerator(kind, False, count, False))
     if kind and wanted in ("auto", kind) and is_enough:
         real_devices.watch(kind, count)
+        if process.plan.command == "scan-dataset" and _can_mark(torch):
+            patching.install(Patch("torch", "a look at each kernel", _see_real), library="torch")
         return
     patching.install(wrap("torch", "compile", _compile_nothing), library="torch")
     if _can_mark(torch):
@@ -91,6 +93,12 @@ def _see_kernels(torch: Any) -> None:
     from .dispatch import mode
 
     mode.start()
+
+
+def _see_real(torch: Any) -> None:
+    from .dispatch import mode
+
+    mode.start_beside_real_device()
 
 
 def _compile_nothing(compile_for_real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import random
 import sys
 import traceback
 import warnings
@@ -22,6 +23,8 @@ from . import tensors
 from .stand_in import marks
 
 _MODULE = "torch.utils.data.dataloader"
+# A quarter of this is still more than a walk of the sampler takes.
+_HUGE = 1_000_000
 
 
 def loader_class() -> Any:
@@ -66,7 +69,7 @@ class _Running(Running):
 
 
 class _Torch(Adapter):
-    name = "torch"
+    name, can_be_followed = "torch", True
 
     def loader_for(self, dataset: Any) -> Any:
         import torch
@@ -102,6 +105,17 @@ class _Torch(Adapter):
             warnings.simplefilter("ignore")
             rebuilt = torch.utils.data.DataLoader(loader.dataset, **options)
         return _Running(rebuilt)
+
+    def first_draws(self, loader: Any) -> Any:
+        """The stock shuffle takes 48 bytes for each sample before it yields one."""
+        data, outer = sys.modules["torch"].utils.data, loader._index_sampler
+        if type(outer) is not data.BatchSampler or type(outer.sampler) is not data.RandomSampler:
+            return outer
+        count = len(outer.sampler.data_source)
+        if outer.sampler.replacement or min(count, len(outer.sampler)) < _HUGE:
+            return outer
+        drawn = random.Random(self.next_seed(loader)).sample(range(count), _HUGE // 4)
+        return data.BatchSampler(drawn, outer.batch_size, outer.drop_last)
 
     def become_worker(self, loader: Any, number: int, count: int, seed: int) -> None:
         import torch

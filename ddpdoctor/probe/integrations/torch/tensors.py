@@ -52,6 +52,14 @@ class Tensor(ArrayType):
     def are_alike_and_finite(self, arrays: Sequence[Any]) -> bool:
         return math.isfinite(sys.modules["torch"].stack(arrays).sum())
 
+    def stacked(self, arrays: Sequence[Any]) -> Any:
+        return sys.modules["torch"].stack(arrays)
+
+    def compact(self, array: Any) -> Any:
+        storage = marks.storage_of(array)
+        is_view = storage is not None and storage.nbytes() > self.byte_size(array)
+        return array.clone() if is_view and not array.requires_grad else array
+
     def is_made_up(self, array: Any) -> bool:
         if not process.plan.shape_only:
             return False

@@ -14,6 +14,7 @@ from ....core.process import process
 from ....introspect import values
 from ....memory.forecast import forecast
 from ....training import too_large
+from .. import lineage
 from ..shape_only import collectives, files, made_up, skipping, storages
 from . import accounting, doing, low_precision, parts, results, sizing
 from .operators import Args, Kwargs, Operator, is_dense, operator_of, tensors_in
@@ -26,6 +27,10 @@ _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 class _Mode(TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
+
+    def __init__(self, kernel: Call) -> None:
+        super().__init__()
+        self.kernel = kernel
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -45,13 +50,10 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
             if process.is_loading_in_this_thread():
                 return operator_of(func).call(*args, **kwargs)
             try:
-                return _run(func, args, kwargs)
+                return lineage.run(self.kernel, func, args, kwargs)
             except Exception as error:
                 attribution.claim_unless_from(error, _RAISING_FOR_THE_JOB)
                 raise
-
-
-_MODE = _Mode()
 
 
 def _run(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -80,6 +82,9 @@ def _run(func: Any, args: Args, kwargs: Kwargs) -> Any:
         accounting.note_results(operator, args, kwargs, inputs, result)
     results.note(operator, args, kwargs, inputs, result)
     return result
+
+
+_MODE = _Mode(_run)
 
 
 def _stack() -> list[Any]:
@@ -144,6 +149,14 @@ def _start_forecast() -> None:
         forecast.turn_on()
         accounting.start()
         parts.start()
+
+
+def start_beside_real_device() -> None:
+    """For a scan, which only follows its batch. Each kernel runs as it is."""
+    if not process.is_worker:
+        _MODE.kernel = lambda func, args, kwargs: operator_of(func).call(*args, **kwargs)
+        torch._C._push_on_torch_dispatch_stack(_MODE)
+        events.became_worker.add(turn_off)
 
 
 def start() -> None:

@@ -1,0 +1,252 @@
+"""In a scan: follow a batch's fields through the kernels, to the tables and losses they index."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ....evidence.base import Failure
+from ....evidence.job import NotExamined
+from ...core import attribution, frames
+from ...core.patching import Call, Patch, wrap
+from ...core.process import process
+from ...core.progress import progress
+from ...introspect import values
+from ...scan.dealer import dealer
+from ...scan.learning import Layer, Origin, learning
+from .learning import reading
+from .stand_in import marks
+
+_ORIGIN = "_ddpdoctor_origin"
+# The result has all the values of its first argument; or has some, or has others among them.
+_KEEPING = {"_to_copy", "clone", "cat", "stack", "repeat", "flip", "roll", "constant_pad_nd"}
+_PICKING = {"index", "index_select", "masked_select", "gather", "upsample_nearest2d"}
+_CHANGING = {"clamp", "clamp_min", "clamp_max", "masked_fill", "index_put", "fill", "where"}
+_SHIFTS = {"add": 1, "sub": -1}
+_SHORTEST_SEQUENCE = 3
+_backward_passes: list[bool] = []
+
+
+class _Lookup(NamedTuple):
+    # The position of the indexes among the arguments, and how many things they choose from.
+    argument: int
+    size: int
+    ignore_index: int | None = None
+
+
+def _lookup_of(name: str, args: tuple[Any, ...]) -> _Lookup | None:
+    if name in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
+        return _Lookup(1, len(args[0]))
+    if name in ("nll_loss_forward", "nll_loss2d_forward"):
+        return _Lookup(1, args[0].shape[args[0].dim() > 1], args[4])
+    if name in ("gather", "scatter", "scatter_add", "index_select") and args[0].dim():
+        return _Lookup(2, args[0].shape[args[1]])
+    return None
+
+
+def follow(tensor: Any, origin: Origin) -> None:
+    with values.unobserved():
+        known = _origin_of(tensor)  # two fields may be one tensor
+        is_same = known is not None and known[:2] == origin[:2]
+        _mark(
+            tensor,
+            origin._replace(paths=origin.paths | known.paths) if known and is_same else origin,
+        )
+
+
+def _origin_of(value: Any) -> Origin | None:
+    is_tensor = isinstance(value, sys.modules["torch"].Tensor)
+    return getattr(marks.storage_of(value), _ORIGIN, None) if is_tensor else None
+
+
+def _mark(tensor: Any, origin: Origin) -> None:
+    is_tensor = isinstance(tensor, sys.modules["torch"].Tensor)
+    if is_tensor and (storage := marks.storage_of(tensor)) is not None:
+        setattr(storage, _ORIGIN, origin)
+
+
+def run(kernel: Call, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """In the place of `kernel(func, args, kwargs)`."""
+    if not learning.has_batch or process.is_examining() or _is_in_backward_pass():
+        return kernel(func, args, kwargs)
+    name, origin = func._schema.name.partition("::")[2].removesuffix("_"), None
+    with _watching():
+        inputs = [t for arg in args for t in (arg if isinstance(arg, (list, tuple)) else (arg,))]
+        origins = list(filter(None, map(_origin_of, inputs)))
+        meets_model = any(getattr(tensor, "requires_grad", False) for tensor in inputs)
+        if origins:
+            origin = max(origins, key=lambda each: each.number)
+            dealer.note_use(origin, meets_model)
+        if (lookup := _lookup_of(name, args)) is not None:
+            args = _looked_up(name, args, lookup)
+        elif name == "slice" and not origins and not progress.is_past_finish:
+            _note_slice(*args)
+        origin = None if meets_model else origin
+    result = kernel(func, args, kwargs)
+    if origin is not None and not (func.is_view and name != "lift_fresh"):
+        with _watching():
+            made = _derived(name, args, origin)
+            for tensor in result if isinstance(result, (list, tuple)) else (result,):
+                if tensor is args[0] or _origin_of(tensor) is None:
+                    _mark(tensor, made)
+    return result
+
+
+def _is_in_backward_pass() -> bool:
+    return bool(sys.modules["torch"]._C._current_graph_task_id() != -1)
+
+
+@contextlib.contextmanager
+def _watching() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if process.claim("lineage-failed"):
+            why = attribution.internal_error(error).text
+            process.emit(NotExamined("the limits that the model sets", why, blocking=True))
+
+
+def _derived(name: str, args: tuple[Any, ...], latest: Origin) -> Origin:
+    """The origin of a kernel's result."""
+    sources = args[0] if isinstance(args[0], (list, tuple)) else args[:1]
+    sources = {"where": args[1:3], "copy": args[1::-1]}.get(name, sources)
+    kept = [o for o in map(_origin_of, sources) if o and o.paths and o[:2] == latest[:2]]
+    if not kept or any(each.offset != kept[0].offset for each in kept):
+        return Origin(latest.loader, latest.number)
+    paths = frozenset().union(*(each.paths for each in kept))
+    origin = kept[0]._replace(paths=paths, is_exact=all(each.is_exact for each in kept))
+    if name in _KEEPING or (name == "copy" and _origin_of(args[0]) is None):
+        return origin
+    if name in _PICKING or name in _CHANGING or name == "copy":
+        return origin._replace(is_exact=False)
+    if name in _SHIFTS and len(args) == 2 and type(args[1]) is int:
+        return origin._replace(offset=origin.offset + _SHIFTS[name] * args[1])
+    return Origin(latest.loader, latest.number)
+
+
+def _looked_up(name: str, args: tuple[Any, ...], lookup: _Lookup) -> tuple[Any, ...]:
+    """Learn from it. An index that is not there is replaced, as on a GPU it ends the process."""
+    indexes = args[lookup.argument]
+    origin = _origin_of(indexes)
+    has_values = origin is not None and bool(origin.paths)
+    if not (has_values or name == "embedding") or not reading.is_readable(indexes):
+        return args
+    length = 0 if has_values else _length_of_run(indexes)
+    if (origin := origin or dealer.latest) is None or not (has_values or length):
+        return args
+    if not progress.is_past_finish and has_values:
+        layer = _layer(name, args[0], lookup.size)
+        learning.note_lookup(origin, indexes.cpu(), layer, lookup.ignore_index)
+    elif not progress.is_past_finish:
+        if not learning.is_a_length(origin.loader, length):
+            return args
+        room = lookup.size - 1 - int(indexes.max())
+        learning.note_positions(origin.loader, _layer(name, args[0], lookup.size), length, room)
+    is_wrong = (indexes < 0) | (indexes >= lookup.size)
+    is_wrong &= indexes != lookup.ignore_index if lookup.ignore_index is not None else True
+    if not is_wrong.any():
+        return args
+    wrong, layer = int(indexes[is_wrong].max()), _layer(name, args[0], lookup.size)
+    message = f"{layer.name} is given {wrong}, and takes 0 to {lookup.size - 1}"
+    dealer.note_refusal(origin, Failure("IndexError", message, frames.stack()))
+    mended = indexes.masked_fill(is_wrong, int(lookup.ignore_index == 0))
+    return (*args[: lookup.argument], mended, *args[lookup.argument + 1 :])
+
+
+def _length_of_run(indexes: Any) -> int:
+    """If they count up along an axis, as positions do. Padding may break that in other rows."""
+    for axis in (-1, 0) if indexes.dim() else ():
+        rows = indexes.movedim(axis, -1).reshape(-1, indexes.shape[axis])
+        if rows.shape[1] >= _SHORTEST_SEQUENCE and (rows.diff() == 1).all(1).any():
+            return int(rows.shape[1])
+    return 0
+
+
+def _note_slice(table: Any, axis: int = 0, start: Any = None, stop: Any = None, *_: Any) -> None:
+    """The first rows of a layer's own tensor, as many as the batch is long, are its positions."""
+    origin, size = dealer.latest, table.shape[axis]
+    if origin is None or start or not (type(stop) is int and _SHORTEST_SEQUENCE <= stop < size):
+        return
+    if learning.is_a_length(origin.loader, stop) and (name := _name_of(table)):
+        layer = Layer(name, frames.caller(), size)
+        learning.note_positions(origin.loader, layer, stop, size - stop)
+
+
+def _running_layers() -> list[Any]:
+    """Innermost first."""
+    running = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    calls = (f for f in running if f.f_code.co_name == "_call_impl")
+    return [frames.variables(frame)["self"] for frame in calls]
+
+
+def _name_of(tensor: Any) -> str:
+    """Empty unless a running layer holds it."""
+    layers, storage = _running_layers(), marks.storage_of(tensor)
+    for layer in layers[:2]:
+        held = {**vars(layer), **layer._parameters, **layer._buffers}
+        for name, value in held.items():
+            if (
+                isinstance(value, sys.modules["torch"].Tensor)
+                and marks.storage_of(value) is storage
+            ):
+                return f"{_path_of(layer, layers[-1])}.{name}".removesuffix(".weight")
+    return ""
+
+
+def _path_of(layer: Any, model: Any) -> str:
+    model = model._modules.get("module") or model  # inside a wrapper for ranks
+    path = next((name for name, each in model.named_modules() if each is layer), "")
+    return ".".join(filter(None, (type(model).__name__, path)))
+
+
+def _layer(kernel: str, table: Any, size: int) -> Layer:
+    called = (f.function for f in frames.stack() if f.file.endswith("nn/functional.py"))
+    name = _name_of(table) or next(called, kernel.removesuffix("_forward"))
+    return Layer(name, frames.caller(), size)
+
+
+def _backward(real: Call, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    if _backward_passes or process.is_examining():
+        return real(tensors, *args, **kwargs)
+    loss = tensors[0] if isinstance(tensors, (list, tuple)) and tensors else tensors
+    with reading.quietly():
+        is_known = reading.is_readable(loss) and not progress.has_made_up_values
+        is_finite = not is_known or bool(loss.detach().isfinite().all())
+    _backward_passes.append(True)
+    try:
+        result = real(tensors, *args, **kwargs)
+    finally:
+        _backward_passes.pop()
+    dealer.after_backward(is_finite)
+    return result
+
+
+def _keep_weights(optimizer: Any, *details: Any) -> None:
+    """So that no batch that is tried spoils the model for the next."""
+    if progress.is_past_finish:
+        for parameter in reading.held_by(optimizer):
+            if parameter.grad is not None:
+                parameter.grad.detach().zero_()
+
+
+def _watch(torch: Any) -> None:
+    torch.nn.modules.module.register_module_parameter_registration_hook(
+        lambda *_: None if process.is_loading() else learning.note_model()
+    )
+    sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(_keep_weights)
+
+
+def _new_optimizer(real: Call, /, *args: Any, **kwargs: Any) -> None:
+    """A model that was unpickled has registered no parameter."""
+    learning.note_model()
+    real(*args, **kwargs)
+
+
+PATCHES = [
+    Patch("torch", "a hook that notices a model", _watch),
+    wrap("torch", "optim.Optimizer.__init__", _new_optimizer),
+    wrap("torch", "autograd.backward", _backward),
+]

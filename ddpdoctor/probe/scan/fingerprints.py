@@ -1,0 +1,182 @@
+"""In a scanner: reduce each sample's source and content to a number, to compare datasets by."""
+
+from __future__ import annotations
+
+import array
+import json
+import os
+import posix
+import struct
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from ...protocol import fingerprints
+from ..core.process import process
+from ..introspect import value_types, values
+from ..loaders.tracked_loader import innermost, leaf_datasets
+from .assignment import Assignment, Findings
+
+# Larger files and arrays are sampled.
+_WHOLE_FILE, _PIECE, _PIECES = 16 << 10, 4 << 10, 4
+_WHOLE_ARRAY = 64 << 10
+# A smaller file may well equal another by chance, and is more often a label than the sample.
+_TELLING_FILE = 1 << 10
+_SMALL_SAMPLE = 512
+_MOST_CLASS_NOTES = 20_000
+
+
+def _print_of(data: bytes) -> bytes:
+    return struct.pack("II", zlib.crc32(data), zlib.adler32(data))
+
+
+def content_of(sample: Any) -> bytes:
+    """Its arrays; or else its texts, or its numbers. The others are often an index or a name."""
+    leaves = [leaf for _, leaf in values.leaves(sample, limit=4096)]
+    found = []
+    for leaf in leaves:
+        if (known := value_types.array_type(leaf)) is not None and leaf.ndim:
+            found.append(known.content(leaf, known.byte_size(leaf) // _WHOLE_ARRAY * 8 | 1))
+        elif (image := value_types.image_type(leaf)) is not None:
+            found.append(image.content(leaf))
+    if found:
+        return b"".join(found)
+    texts = [leaf for leaf in leaves if isinstance(leaf, (str, bytes))]
+    is_text = texts and len(leaves) - len(texts) < 8
+    numbers = [values.plain_index(leaf) for leaf in leaves if not isinstance(leaf, (str, bytes))]
+    return ascii(texts if is_text else numbers).encode()
+
+
+def own_file(paths: Sequence[str]) -> tuple[str, bytes]:
+    """The file that a sample is known by, and its fingerprint. A copy has the same."""
+    best = ("", b"")
+    for path in paths:
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:
+            continue
+        try:
+            status = os.fstat(descriptor)
+            if status.st_size >= _TELLING_FILE:
+                return path, _print_of(_pieces(descriptor, status.st_size))
+            if not best[0] and status.st_size:
+                best = (path, _print_of(f"{status.st_dev} {status.st_ino}".encode()))
+        except OSError:
+            pass  # a folder, or a pipe
+        finally:
+            os.close(descriptor)
+    return best
+
+
+def _pieces(descriptor: int, size: int) -> bytes:
+    if size <= _WHOLE_FILE:
+        return os.pread(descriptor, size, 0)
+    starts = (n * (size - _PIECE) // (_PIECES - 1) for n in range(_PIECES))
+    return b"".join([b"%d" % size, *(os.pread(descriptor, _PIECE, start) for start in starts)])
+
+
+class Printer:
+    """Writes each fingerprint at its sample's position, so loading one twice does no harm."""
+
+    def __init__(self, job: Assignment) -> None:
+        self._job, dataset = job, job.loader.dataset
+        self._files = {
+            part: posix.open(
+                fingerprints.path(process.folder, job.prints, part),
+                os.O_WRONLY | os.O_CREAT | os.O_APPEND * (part == "names"),
+                0o600,
+            )
+            for part in ("source", "content", "names")
+        }
+        self._is_plain = job.facts.stream or job.keys == range(len(job.keys))
+        # Parts of one dataset share a row even where loading it gives other content each time.
+        is_part = leaf_datasets(dataset) != [dataset] or not self._is_plain
+        self._bases = {id(leaf): _digest_of(leaf) for leaf in leaf_datasets(dataset) if is_part}
+        self._classes: set[tuple[str, str, int]] = set()
+
+    def note(self, position: int, sample: Any, read: list[str], found: Findings) -> None:
+        content, (path, source) = content_of(sample), own_file(read)
+        found.has_small_samples |= len(content) < _SMALL_SAMPLE
+        self._write(position, _print_of(content), source or self._row(position), found)
+        if path and len(self._classes) < _MOST_CLASS_NOTES:
+            self._note_class(sample, path, found)
+        if path or not self._is_plain:
+            self._name(range(position, position + 1), path, found)
+
+    def note_alike(self, positions: range, samples: list[Any], found: Findings) -> None:
+        """Many small ones of one form, which have opened no file."""
+        contents = _contents_of_alike(samples)
+        found.has_small_samples |= len(contents[0]) < _SMALL_SAMPLE
+        prints = array.array("I", bytes(fingerprints.WIDTH * len(contents)))
+        prints[::2] = array.array("I", map(zlib.crc32, contents))
+        prints[1::2] = array.array("I", map(zlib.adler32, contents))
+        rows = b"".join(map(self._row, positions)) if self._bases else b""
+        self._write(positions.start, prints.tobytes(), rows, found)
+        if not self._is_plain:
+            self._name(positions, "", found)
+
+    def _row(self, position: int) -> bytes:
+        if not self._bases or self._job.facts.stream:
+            return b""
+        leaf, index = innermost(self._job.loader.dataset, self._index(position))
+        return _print_of(ascii((self._bases.get(id(leaf)), index)).encode())
+
+    def _index(self, position: int) -> Any:
+        return values.plain_index(self._job.keys[position])
+
+    def _write(self, position: int, content: bytes, source: bytes, found: Findings) -> None:
+        try:
+            os.pwrite(self._files["content"], content, position * fingerprints.WIDTH)
+            if source:
+                os.pwrite(self._files["source"], source, position * fingerprints.WIDTH)
+        except OSError:
+            found.lacks_prints = True
+
+    def _name(self, positions: range, path: str, found: Findings) -> None:
+        if positions.start < fingerprints.NAMED_BELOW:
+            name = path and os.path.abspath(path)
+            lines = "".join(json.dumps([p, self._index(p), name]) + "\n" for p in positions)
+            try:
+                os.write(self._files["names"], lines.encode())
+            except OSError:
+                found.lacks_prints = True
+
+    def _note_class(self, sample: Any, path: str, found: Findings) -> None:
+        folder = os.path.basename(os.path.dirname(os.path.abspath(path)))
+        for step, part in values.parts(sample, 16) or ():
+            is_one = values.is_array(part) and not part.ndim and "int" in str(part.dtype)
+            if is_one or values.number_type(part) is int:
+                entry = (step, folder, int(part))
+                found.classes.update({entry} - self._classes)
+                self._classes.add(entry)
+
+
+def _digest_of(dataset: Any) -> int:
+    """Of the data that it holds, so that two objects which differ only in a transform are one."""
+    held = values.attributes(dataset).values()
+    length = values.length_of(dataset)
+    parts = [part for value in held for part in (value if type(value) is tuple else (value,))]
+    rows = [p for p in parts if values.is_array(p) or isinstance(p, (list, dict))]
+    rows = [part for part in rows if values.length_of(part) == length]
+    # With none to be seen, only the very object is the same, and no other rank has that.
+    is_telling = any(values.is_array(p) and p.ndim > 1 for p in rows)
+    return values.digest([length, rows] if is_telling else [process.rank, id(dataset)])
+
+
+def _contents_of_alike(samples: list[Any]) -> list[bytes]:
+    first = samples[0]
+    if type(first) is dict:
+        columns = list(zip(*map(dict.values, samples)))
+    else:
+        columns = list(zip(*samples)) if isinstance(first, (tuple, list)) else [tuple(samples)]
+    stacked = []
+    for column in columns:
+        known = value_types.array_type(column[0])
+        if known is None and values.parts(column[0]) is not None:
+            return list(map(content_of, samples))
+        if known is not None and column[0].ndim and (size := known.byte_size(column[0])):
+            data = known.content(known.stacked(column), 1)
+            stacked.append([data[start : start + size] for start in range(0, len(data), size)])
+    if not stacked:
+        return list(map(content_of, samples))
+    return stacked[0] if len(stacked) == 1 else list(map(b"".join, zip(*stacked)))

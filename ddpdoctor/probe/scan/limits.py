@@ -1,0 +1,94 @@
+"""In a scanner: hold samples and batches to the limits that the model has shown."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ...evidence.extremes import Limit, Side
+from ..introspect import values
+from . import fields
+
+
+class Breach(NamedTuple):
+    detail: str
+    side: Side
+    value: int
+
+
+def breaches(limits: Sequence[Limit], data: Any, is_batch: bool) -> list[Breach]:
+    """Of a batch; or of a sample whose fields would only be stacked."""
+    with values.unobserved():
+        found = {
+            limit.detail(side): Breach(limit.detail(side), side, value)
+            for limit in limits
+            for field in fields.at(data, limit.path)
+            for side, value in _of_field(limit, field, is_batch)
+        }
+    return list(found.values())
+
+
+def _of_field(limit: Limit, field: Any, is_batch: bool) -> Iterator[tuple[Side, int]]:
+    is_stacked = is_batch and fields.EACH not in limit.path
+    if limit.kind == "length":
+        shape = field.shape if values.is_array(field) else [values.length_of(field) or 0]
+        axis = limit.axis - (not is_batch)
+        if 0 <= axis < len(shape) and shape[axis] > limit.high and not isinstance(field, str):
+            yield "above", int(shape[axis])
+        return
+    if limit.column is not None:
+        if not values.is_array(field) or field.ndim != 1 + is_batch:
+            return
+        field = field[..., limit.column : limit.column + 1]
+    outside = numbers_outside(field, limit.low, limit.high)
+    wrong = [n for n in outside if n != limit.ignore_index and n not in limit.tolerated]
+    if wrong and wrong[-1] > limit.high:
+        yield "above", wrong[-1]
+    if wrong and wrong[0] <= limit.high:
+        yield "below", wrong[0]
+    if limit.ignore_index is not None and _has_masked_row(field, limit.ignore_index, is_stacked):
+        yield "masked", limit.ignore_index
+
+
+def numbers_outside(field: Any, low: int | None, high: int) -> list[int]:
+    """In order, and each once."""
+    least = -math.inf if low is None else low
+    if values.is_array(field):
+        if not values.byte_size(field) or not _holds_numbers(field):
+            return []
+        lowest, highest = field.min().item(), field.max().item()
+        if not (lowest < least or highest >= high + 1):
+            return []
+        # A narrow type cannot be compared with a number beyond its own range.
+        is_wanted = (field < max(least, lowest)) | (field > min(high, highest))
+        numbers = field[is_wanted].reshape(-1)
+        numbers = [lowest, highest] if _is_constant(numbers) else numbers.tolist()
+    else:
+        numbers = field if isinstance(field, (list, tuple)) else [field]
+        numbers = [n for n in numbers if values.number_type(n) in (int, float)]
+    return sorted(
+        {int(n) for n in set(numbers) if math.isfinite(n) and not least <= int(n) <= high}
+    )
+
+
+def _holds_numbers(array: Any) -> bool:
+    return any(kind in str(array.dtype) for kind in ("int", "float"))
+
+
+def _is_constant(array: Any) -> bool:
+    return bool(values.byte_size(array) and array.min() == array.max())
+
+
+def _has_masked_row(field: Any, ignored: int, is_stacked: bool) -> bool:
+    """A single label that is ignored marks a sample as unlabelled, which is done on purpose."""
+    if isinstance(field, list):
+        return len(field) > 1 and all(type(n) is int and n == ignored for n in field)
+    if not values.is_array(field) or math.prod(field.shape[is_stacked:]) < 2:
+        return False
+    if not (_holds_numbers(field) and field.min().item() <= ignored <= field.max().item()):
+        return False
+    is_ignored = field == ignored
+    if not is_stacked:
+        return bool(is_ignored.all())
+    return bool(is_ignored.reshape(len(field), -1).all(1).any())
