@@ -40,7 +40,9 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         for limit in extremes.limits_of(evidence, view):
             if group[0].detail.endswith(f" {limit.identity}"):
                 found += filter(None, [_beyond(evidence, view, limit, group, trial)])
-    yield from found
+    # One wrong token is often a wrong label too.
+    by_samples = {(f.loader, f.severity, str(f.samples)): f for f in reversed(found)}
+    yield from (f for f in found if any(f is kept for kept in by_samples.values()))
     errors = [finding for finding in found if finding.severity == "error"]
     named = {(f.loader, str(sample["index"])) for f in errors for sample in f.samples}
     views = {view.facts.key: view for view in evidence.loaders}

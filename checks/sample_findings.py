@@ -164,6 +164,8 @@ def with_files_blamed(
     finding.title = f"{counted(len(group), 'file')} of {view.name} {verb[len(group) > 1]}"
     finding.evidence.update(count=len(group), blames_files=True)
     finding.evidence["several"] = f"files of {view.name} {verb[1]}"
+    culprits = {shown(path) for bad in group for path in bad.sample.files}
+    finding.explains += [r.trial.id for r in view.results if culprits & set(map(shown, r.files))]
     finding.details = [line for line in finding.details if line[0] != "alone"]
     finding.details.append(("mixed", "each sample draws other files at random, so any may meet it"))
     finding.fix = Fix(

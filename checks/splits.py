@@ -39,6 +39,12 @@ def split_overlap(evidence: Evidence) -> Iterator[Finding]:
             yield _overlap(evidence, view, training, worst, records)
 
 
+def _likeness(found: Overlap) -> str:
+    if found.likeness == "content":
+        return "content"
+    return "file" if any(sample.files for sample in found.examples) else "row"
+
+
 def _excuse(evidence: Evidence, view: LoaderView, found: Overlap) -> str:
     """Why it may be no fault."""
     if found.count <= _ROOM_FOR_CHANCE * found.by_chance:
@@ -47,7 +53,7 @@ def _excuse(evidence: Evidence, view: LoaderView, found: Overlap) -> str:
         return ""
     if found.count >= found.training_total:
         return "it has all of the training data, which may be meant"
-    if found.is_aligned and not any(sample.files for sample in found.examples):
+    if found.is_aligned and _likeness(found) != "file":
         return "it is the start of the training data, which may be meant"
     overlapping = {record.loader for record in evidence.of(Overlap)}
     siblings = [v for v in evidence.loaders if v.facts.place == view.facts.place]
@@ -59,8 +65,7 @@ def _excuse(evidence: Evidence, view: LoaderView, found: Overlap) -> str:
 def _overlap(
     evidence: Evidence, view: LoaderView, training: LoaderView, worst: Overlap, all_: list[Overlap]
 ) -> Finding:
-    is_by_file = worst.likeness == "source" and any(sample.files for sample in worst.examples)
-    likeness = "file" if is_by_file else "row" if worst.likeness == "source" else "content"
+    likeness = _likeness(worst)
     pairs = list(zip(worst.examples, worst.partners, strict=True))
     examples = [
         f"{ours.index} is {theirs.index} of {training.name}"

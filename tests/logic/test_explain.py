@@ -289,7 +289,7 @@ TRIGGERED = raised("RuntimeError: CUDA error: device-side assert triggered", cod
         (raised("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB"), "device-memory", "memory is full", "rehearse"),
         (TIMEOUT + raised("RuntimeError: NCCL communicator was aborted on rank 1"), "collective-mismatch", "never came", "rehearse"),
         (raised("RuntimeError: ProcessGroupNCCL's watchdog got stuck for 480 seconds"), "collective-mismatch", "never came", "rehearse"),
-        (ASSERT.format("t >= 0 && t < n_classes") * 32 + TRIGGERED, "sample-invalid", "A label", "scan-dataset --num-classes N"),
+        (ASSERT.format("t >= 0 && t < n_classes") * 32 + TRIGGERED, "sample-invalid", "A label", "scan-dataset"),
         (ASSERT.format("srcIndex < srcSelectDimSize") + TRIGGERED, "sample-invalid", "token id", "scan-dataset"),
         (raised("IndexError: index out of range in self", code="self.wpe(positions)"), "sample-invalid", "longer than", "scan-dataset"),
         (raised("RuntimeError: Expected to mark a variable ready only once."), "script-crash", "checkpointing", "rehearse"),

@@ -69,3 +69,17 @@ def test_a_scan_state_of_the_first_release_is_resumed(job):
     assert (scan["resumed"], scan["scanned"], scan["complete"]) == (16, 40, True)
     assert indexes_of(result.finding("sample-error")) == [3, 7, 31]
     assert indexes_of(result.finding("sample-invalid")) == [11]
+
+
+def test_a_folders_state_of_the_first_release_is_resumed(job):
+    for number in range(6):
+        job.write(f"images/{number}.pgm", b"P5 1 1 255\n" + b"x" * (number % 3 > 0))
+    job.write("images/0.jsonl", "no JSON")
+    state = job.root / "state.json"
+    stored = json.loads((RELEASED / "folder-state.json").read_text())
+    stored["scans"]["images"]["folders"] = {}  # or the files would be newer than the scan
+    state.write_text(json.dumps(stored))
+    result = job.run("scan-dataset", "--resume", "--state", state, "images")
+    scan = result.report["loaders"][0]["scan"]
+    assert (scan["resumed"], scan["scanned"], scan["complete"]) == (2, 7, True)
+    assert sorted(i for finding in result.findings() for i in indexes_of(finding)) == [0, 3, 6]

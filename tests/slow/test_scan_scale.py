@@ -80,3 +80,54 @@ def test_two_nodes_share_a_scan(job, loses_a_node):
     scan = report["loaders"][0]["scan"]
     assert (scan["scanned"], scan["lost_nodes"]) == (3000, [1] * loses_a_node)
     assert loses_a_node or scan["nodes"] == 2
+
+
+def test_two_nodes_go_on_from_a_saved_state(job):
+    job.script(ROWS.format(pause="assert i >= int(os.environ['FROM']) or i % 1000 == 7"))
+    state = ["--state", job.root / "state.json"]
+    command = [sys.executable, "-m", "ddpdoctor", "scan-dataset", *state, "train.py:data"]
+    command += ["--json", job.root / "nodes.json"]
+    run_nodes(job, [["env", "FROM=0", *command, "--limit", "1500"]] * 2)
+    # The first few are loaded again to be collated with an odd one, which may fail.
+    run_nodes(job, [["env", "FROM=1500", *command, "--resume"]] * 2)
+    report = json.loads((job.root / "nodes.json").read_text())
+    assert indexes_of(report["findings"][0]) == BAD
+    scan = report["loaders"][0]["scan"]
+    assert (scan["scanned"], scan["resumed"], scan["complete"]) == (3000, 1500, True)
+
+
+STREAM = """
+    class Stream(IterableDataset):
+        at = 0
+        def __iter__(self):
+            for self.at in range(self.at, 300):
+                assert self.at >= int(os.environ.get("SKIPPED", 0)), "it was read again"
+                i, self.at = self.at, self.at + 1
+                yield torch.full((2,), float("nan") if i % 100 == 7 else i + {shift})
+    class Stateful(Stream):
+        def state_dict(self):
+            return {{"at": self.at}}
+        def load_state_dict(self, state):
+            self.at = state["at"]
+    stream, stateful = Stream(), Stateful()
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "shift", "resumed"),
+    [("stream", "0", 150), ("stateful", "0", 150), ("stream", "os.getpid()", 0)],
+    ids=["passed over", "from its own state", "another stream each time"],
+)
+def test_a_stream_resumes_if_it_is_the_same(job, name, shift, resumed):
+    job.script(STREAM.format(shift=shift))
+    assert job.run("scan-dataset", "--limit", "150", f"train.py:{name}").status == 1
+    job.environment["SKIPPED"] = "149" if name == "stateful" else "0"
+    result = job.run("scan-dataset", "--resume", f"train.py:{name}")
+    assert named(result) == {"sample-invalid": [7, 107, 207]}
+    scan = result.report["loaders"][0]["scan"]
+    assert (scan["scanned"], scan["resumed"], scan["complete"]) == (300, resumed, True)
+
+
+def test_check_does_not_shuffle_a_huge_dataset(job):
+    job.script("loader = DataLoader(Numbers(10**11), 8, shuffle=True)")
+    job.check("--workers", "0").assert_passes()

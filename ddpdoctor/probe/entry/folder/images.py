@@ -36,6 +36,7 @@ _MAGIC.update({b"II*\0": "TIFF", b"MM\0*": "TIFF"})
 _BMP_HEADERS = [size.to_bytes(4, "little") for size in (12, 16, 40, 52, 56, 64, 108, 124)]
 # The header of a frame with 12 or 16 bits a sample.
 _DEEP_JPEG = re.compile(rb"\xff[\xc1-\xc3]\0[\x0b\x11][\x0c\x10]")
+_USUAL_IN_TIFF = ("raw", "jpeg", "packbits", "tiff_lzw", "tiff_deflate", "tiff_adobe_deflate")
 _COMPARED_POINTS = 5
 _TOLERATED_LEVELS = 24
 # No encoder writes so many that the picture does not depend on.
@@ -88,7 +89,7 @@ def _with_all(item: Item, data: bytes, actual: str | None) -> None:
         image = _with_pillow(item, data)
     except _Unsupported as refusal:
         other = _other_reader(item, data, actual, isinstance(refusal, _Undecoded))
-        if not other and _is_whole_variant(data, actual) and not isinstance(refusal, _Undecoded):
+        if not other and not isinstance(refusal, _Undecoded) and _is_whole_variant(data, actual):
             raise NotDecoded(f"no installed decoder reads this variant of {actual}") from None
         if not other:
             raise UndecodableImage(str(refusal)) from None
@@ -106,7 +107,7 @@ class _Unsupported(UndecodableImage):
 
 
 class _Undecoded(_Unsupported):
-    """It has read the header. The data may be damaged, or in a compression that it lacks."""
+    """It has read the header. The compression is a usual one, so the data may be damaged."""
 
 
 def _is_whole_variant(data: bytes, actual: str | None) -> bool:
@@ -146,8 +147,10 @@ def _with_pillow(item: Item, data: bytes) -> Any:
         if "truncated" in str(error).lower():
             raise TruncatedImage(text) from None
         # Of the others, Pillow reads every variant whose header it accepts.
-        has_variants = image.format in ("TIFF", "BMP") and not frame
-        raise (_Undecoded if has_variants else UndecodableImage)(text) from None
+        if frame or image.format not in ("TIFF", "BMP"):
+            raise UndecodableImage(text) from None
+        is_usual = image.info.get("compression") in _USUAL_IN_TIFF
+        raise (_Undecoded if is_usual else _Unsupported)(text) from None
     return image
 
 

@@ -72,11 +72,13 @@ def _with_soundfile(item: Item) -> None:
     if opened.frames >= _UNKNOWN_LENGTH and library("av") is not None:
         _with_ffmpeg(item, "audio")
         return
-    count, block = 0, bytearray(2 * opened.channels * _FRAMES_AT_ONCE)
+    width = 2 * opened.channels
+    count, block = 0, memoryview(bytearray(width * _FRAMES_AT_ONCE))
     with decoding("soundfile"), opened:
         if opened.frames >= _UNKNOWN_LENGTH:
             raise lacking("sound that does not declare its length", "av")
-        while frames := opened.buffer_read_into(block, "int16"):
+        # No further than it declares, as a tag may follow.
+        while frames := opened.buffer_read_into(block[: (opened.frames - count) * width], "int16"):
             count += frames
             goes_on()
     if not count:
@@ -151,6 +153,7 @@ def complaints_of_ffmpeg(item: Item, *types: str) -> list[str]:
                 goes_on()
         container = opened.format.name.partition(",")[0]
         is_declared = container in _WITH_DURATION or (container == "mp3" and _has_mp3_index(item))
+        is_declared &= item.at(4, 4) != b"\xff" * 4  # an AVI that was written through a pipe
         declared = (opened.duration or 0) / av.time_base * is_declared
     if not frames:
         raise EmptyFile("it has no frame")

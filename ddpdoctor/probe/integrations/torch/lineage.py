@@ -81,7 +81,7 @@ def run(kernel: Call, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             origin = max(origins, key=lambda each: each.number)
             dealer.note_use(origin, meets_model)
         if (lookup := _lookup_of(name, args)) is not None:
-            args = _looked_up(name, args, lookup)
+            _note_lookup(name, args, lookup)
         elif name == "slice" and not origins and not progress.is_past_finish:
             _note_slice(*args)
         origin = None if meets_model else origin
@@ -127,33 +127,33 @@ def _derived(name: str, args: tuple[Any, ...], latest: Origin) -> Origin:
     return Origin(latest.loader, latest.number)
 
 
-def _looked_up(name: str, args: tuple[Any, ...], lookup: _Lookup) -> tuple[Any, ...]:
+def _note_lookup(name: str, args: tuple[Any, ...], lookup: _Lookup) -> None:
     """Learn from it. An index that is not there is replaced, as on a GPU it ends the process."""
     indexes = args[lookup.argument]
     origin = _origin_of(indexes)
     has_values = origin is not None and bool(origin.paths)
     if not (has_values or name == "embedding") or not reading.is_readable(indexes):
-        return args
+        return
     length = 0 if has_values else _length_of_run(indexes)
     if (origin := origin or dealer.latest) is None or not (has_values or length):
-        return args
+        return
     if not progress.is_past_finish and has_values:
         layer = _layer(name, args[0], lookup.size)
         learning.note_lookup(origin, indexes.cpu(), layer, lookup.ignore_index)
     elif not progress.is_past_finish:
         if not learning.is_a_length(origin.loader, length):
-            return args
+            return
         room = lookup.size - 1 - int(indexes.max())
         learning.note_positions(origin.loader, _layer(name, args[0], lookup.size), length, room)
     is_wrong = (indexes < 0) | (indexes >= lookup.size)
     is_wrong &= indexes != lookup.ignore_index if lookup.ignore_index is not None else True
     if not is_wrong.any():
-        return args
+        return
     wrong, layer = int(indexes[is_wrong].max()), _layer(name, args[0], lookup.size)
     message = f"{layer.name} is given {wrong}, and takes 0 to {lookup.size - 1}"
     dealer.note_refusal(origin, Failure("IndexError", message, frames.stack()))
-    mended = indexes.masked_fill(is_wrong, int(lookup.ignore_index == 0))
-    return (*args[: lookup.argument], mended, *args[lookup.argument + 1 :])
+    # In place, since autograd has saved this very tensor for the backward pass.
+    indexes.masked_fill_(is_wrong, int(lookup.ignore_index == 0))
 
 
 def _length_of_run(indexes: Any) -> int:
