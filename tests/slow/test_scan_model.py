@@ -278,3 +278,17 @@ def test_a_last_batch_does_not_upset_the_steps_of_a_rehearsal(job):
         train(DataLoader(Numbers(801), 8), nn.Linear(2, 1), loss)
         """,
     ).assert_passes()
+
+
+def test_limits_are_learnt_beside_a_real_device(job):
+    text = """
+        sys.modules["ddpdoctor.probe.integrations.torch.real_devices"].find = lambda torch: ("cuda", 1)
+        """
+    body = LANGUAGE.replace(".cuda()", "") + TOO_LONG
+    body += "train(DataLoader(Made(make), 4, collate_fn=pad), Speller(), spelling)"
+    job.write("train.py", "import sys" + textwrap.dedent(text) + HEADER + body)
+    result = job.scan()
+    assert (indexes_of(only_error(result)), result.report["run"]["devices"]) == (
+        [150],
+        "CUDA, real",
+    )

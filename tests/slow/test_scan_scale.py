@@ -103,7 +103,7 @@ STREAM = """
             for self.at in range(self.at, 300):
                 assert self.at >= int(os.environ.get("SKIPPED", 0)), "it was read again"
                 i, self.at = self.at, self.at + 1
-                yield torch.full((2,), float("nan") if i % 100 == 7 else i + {shift})
+                yield torch.full((2,), float("nan") if i % 100 == 7 else i + 0.0 + {shift})
     class Stateful(Stream):
         def state_dict(self):
             return {{"at": self.at}}

@@ -27,6 +27,8 @@ class Origin(NamedTuple):
     paths: frozenset[str] = frozenset()
     offset: int = 0
     is_exact: bool = True
+    # Going by its place in memory, it is this column of a table.
+    column: int | None = None
 
 
 class Layer(NamedTuple):
@@ -90,7 +92,7 @@ class Learning:
                 None if ignore_index is None else ignore_index - shift,
             )
             held = [array for name, array in lesson.arrays if name == path]
-            if _fit(limit, held, indexes - shift if shift else indexes):
+            if _fit(limit, held, indexes - shift if shift else indexes, origin.column):
                 lesson.of_values.setdefault(limit.identity, limit)
 
     def is_a_length(self, loader: str, length: int) -> bool:
@@ -115,12 +117,13 @@ class Learning:
         return [*lesson.of_values.values(), *tightest.values()]
 
 
-def _fit(limit: Limit, held: list[Any], arrived: Any) -> bool:
+def _fit(limit: Limit, held: list[Any], arrived: Any, likely_column: int | None) -> bool:
     """Narrow it to what reached the layer. False if the field holds much that is for others."""
     if len(held) == 1 and held[0].ndim == 2 and values.byte_size(arrived):
         rows, flat = held[0], arrived.reshape(-1).tolist()
         if len(flat) == len(rows) and rows.shape[1] > 1:
             columns = [n for n, column in enumerate(zip(*rows.tolist())) if list(column) == flat]
+            columns = [likely_column] if likely_column in columns else columns
             if len(columns) != 1:
                 return False
             limit.column, held = columns[0], [rows[:, columns[0]]]

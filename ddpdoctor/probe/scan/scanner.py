@@ -83,7 +83,7 @@ class Scanner:
         descriptors.stop_sharing_positions()
         self._heartbeat.beat(heartbeat.INIT)
         seed = random.SystemRandom().getrandbits(32)
-        self._seed = seed = seed if self._job.seed is None else self._job.seed + number
+        seed = seed if self._job.seed is None else self._job.seed + number
         generators.reseed(seed)
         count = min(of, loader.num_workers)
         adapters.of(loader).become_worker(loader, number % (count or 1), count, seed)

@@ -14,7 +14,7 @@ from . import saved
 from .assignment import Assignment, Findings
 from .pool import Slot, Task
 from .results import Fault
-from .streams import LIMIT_REACHED
+from .streams import LIMIT_REACHED, NOT_THE_SAME
 from .sweep import Sweep
 
 # A stream that ends within this time is read by one process, which keeps its positions familiar.
@@ -79,9 +79,16 @@ class StreamSweep(Sweep):
             worker, ending = share["worker"], share["ending"]
             self._bookmarks[worker] = share["bookmark"]
             self._loaded[worker] = share["loaded"]
-            if ending not in (None, LIMIT_REACHED):
+            if ending not in (None, LIMIT_REACHED, NOT_THE_SAME):
                 self._endings[worker], self._resumed[worker] = ending, share["loaded"]
         self._read(stream["workers"])
+        # Each way gets a new process, since a stream may keep its place in the dataset.
+        while not self._cut_short and NOT_THE_SAME in self._endings.values():
+            for worker in [n for n, ending in self._endings.items() if ending == NOT_THE_SAME]:
+                del self._endings[worker], self._resumed[worker]
+                mark = self._bookmarks[worker]
+                self._bookmarks[worker] = {} if mark["state"] is None else {**mark, "state": None}
+            self._read(stream["workers"])
 
     def _to_save(self) -> dict[str, Any]:
         shares = [

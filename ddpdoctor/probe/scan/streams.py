@@ -17,7 +17,6 @@ from ...protocol import heartbeat
 from ..core.process import process
 from ..core.registry import Event
 from ..introspect import values
-from ..loaders import generators
 from . import fingerprints, parcels
 from .limits import Breach
 from .scanner import FAILED, Scanner
@@ -26,6 +25,7 @@ from .shape_counts import ShapeCounts
 # Gets the dataset, and a function that reports an error after which the stream can go on.
 STREAM_STARTING: Event[Callable[[Any, Callable[[Exception], None]], None]] = Event()
 LIMIT_REACHED = "--limit was reached"
+NOT_THE_SAME = "it does not go on as it did"
 _REPORT_SECONDS = 0.2
 _FAILURES_THAT_END_A_STREAM = 100
 # What one scanner keeps for trials on the model: in all, and of each limit's suspects.
@@ -59,7 +59,11 @@ class StreamScanner(Scanner):
         self._heartbeat.keeps_last_file = True
         self._collator.load = lambda position: copy.copy(self._in_hand[position])
         report_at, failed_in_a_row, ending = time.monotonic(), 0, LIMIT_REACHED
-        loaded = self._found.start = self._take_up(bookmark, worker, workers) if bookmark else 0
+        if bookmark and not self._take_up(bookmark, worker):
+            self._found.ending = NOT_THE_SAME
+            self._send_findings("done", 0)
+            return
+        loaded = self._found.start = bookmark.get("loaded", 0)
         while loaded < limit and failed_in_a_row <= _FAILURES_THAT_END_A_STREAM:
             position = loaded * workers + worker
             is_due = time.monotonic() > report_at or loaded == limit - 1
@@ -106,22 +110,15 @@ class StreamScanner(Scanner):
         with values.unobserved():
             return zlib.crc32(fingerprints.content_of(sample))
 
-    def _take_up(self, bookmark: dict[str, Any], worker: int, workers: int) -> int:
-        """How many samples are behind. None is, unless the last one comes as it did then."""
-        at_start, loaded = self._state(), int(bookmark["loaded"])
-        ways = [(bookmark["state"], 1)] * (None not in (bookmark["state"], at_start))
-        for state, count in (*ways, (None, loaded)):
-            with contextlib.suppress(Exception):
-                if state is not None:
-                    self._dataset.load_state_dict(state)
-                self._stream = iter(self._dataset)
-                if self._mark(self._pass_over(count, worker)) == bookmark["last"]:
-                    return loaded
-            generators.reseed(self._seed)
-            if at_start is not None:
-                self._dataset.load_state_dict(at_start)
-        self._stream = None
-        return 0
+    def _take_up(self, bookmark: dict[str, Any], worker: int) -> bool:
+        """Whether the last sample before the bookmark comes as it did then."""
+        with contextlib.suppress(Exception):
+            if bookmark["state"] is not None:
+                self._dataset.load_state_dict(bookmark["state"])
+            self._stream = iter(self._dataset)
+            count = bookmark["loaded"] if bookmark["state"] is None else 1
+            return bool(self._mark(self._pass_over(count, worker)) == bookmark["last"])
+        return False
 
     def _pass_over(self, count: int, position: int) -> Any:
         """Returns the last of them."""

@@ -59,7 +59,15 @@ def follow(tensor: Any, origin: Origin) -> None:
 
 def _origin_of(value: Any) -> Origin | None:
     is_tensor = isinstance(value, sys.modules["torch"].Tensor)
-    return getattr(marks.storage_of(value), _ORIGIN, None) if is_tensor else None
+    origin: Origin | None = getattr(marks.storage_of(value), _ORIGIN, None) if is_tensor else None
+    if (
+        origin
+        and origin.paths
+        and value.dim()
+        and value.stride(0) > 1 < len(value) == value.numel()
+    ):
+        return origin._replace(column=value.storage_offset() % value.stride(0))
+    return origin
 
 
 def _mark(tensor: Any, origin: Origin) -> None:
