@@ -19,6 +19,7 @@ from forecasts import PEAKS
 from PIL import Image
 
 JOB = [sys.executable, "job.py"]
+CLASSIFIER = [sys.executable, "classifier.py"]
 DOCTOR = [sys.executable, "-m", "ddpdoctor"]
 SCAN = [*DOCTOR, "scan-dataset", "--json", "report.json"]
 # It has torchvision and transformers.
@@ -81,6 +82,30 @@ def rows(rounds: int) -> Iterator[Row]:
     scan, loader = medians(rounds, [[*SCAN, "job.py", "--", *job]], [[*JOB, *job]])
     speed = loader / scan
     yield "small samples, DataLoader pass", f"{scan:.1f} s, {loader:.1f} s: {speed:.1f}", speed >= 4
+
+
+def with_model(rounds: int) -> Iterator[Row]:
+    make_photos()
+    for job, goal in ((["Photos", PHOTOS], 1), (["Rows", "1500000"], 4)):
+        scan, loader = medians(
+            rounds, [[*SCAN, "classifier.py", "--", *job]], [[*CLASSIFIER, *job, "pass"]]
+        )
+        is_held = all(each["scan"]["limits"] for each in last_report()["loaders"])
+        figures = f"{scan:.1f} s, {loader:.1f} s: {loader / scan:.2f}"
+        yield f"{job[0]} with a model, DataLoader pass", figures, loader / scan >= goal and is_held
+    small, large = (
+        peak_memory([*SCAN, "classifier.py", "--", "Computed", size])
+        for size in ("1000000", "10000000")
+    )
+    figures = f"{large:.0f}, {small:.0f} MiB"
+    yield "memory with a model, 10M and 1M samples", figures, large <= 1.2 * small
+
+
+def shuffle(rounds: int) -> Iterator[Row]:
+    job = ["Computed", "100000000", "shuffle"]
+    ours = peak_memory([*DOCTOR, "check", "classifier.py", "--", *job])
+    own = peak_memory([*CLASSIFIER, *job])
+    yield "check of 100M shuffled samples, the job", f"{ours:.0f}, {own:.0f} MiB", ours <= own
 
 
 def folder(rounds: int) -> Iterator[Row]:
@@ -165,7 +190,7 @@ def forecast(rounds: int) -> Iterator[Row]:
 
 def main() -> int:
     parts: list[Callable[[int], Iterator[Row]]] = [photos, rows, folder, segfaults, memory, check]
-    parts += [decoder, resnet, forecast]
+    parts += [with_model, shuffle, decoder, resnet, forecast]
     names = [part.__name__ for part in parts]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)

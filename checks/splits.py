@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from itertools import product
 
@@ -21,7 +20,6 @@ _ROOM_FOR_CHANCE = 3
 _EXAMPLES = 3
 # The table that the framework's folder datasets make their labels from.
 _KNOWN_TABLE = "class_to_idx"
-_OF_LABELS = re.compile(r"class|label|categor|tag", re.I)
 
 
 @check("split-overlap")
@@ -35,7 +33,8 @@ def split_overlap(evidence: Evidence) -> Iterator[Finding]:
         scans = [*evidence.about(view, Fingerprinted), *evidence.about(training, Fingerprinted)]
         # Their samplers may be what splits one set; and a set with no loader may be the whole.
         may_be_unsplit = view.facts.is_idle or not all(scan.draws_all for scan in scans)
-        if not (may_be_unsplit and worst.count >= worst.training_total):
+        has_few_kinds = worst.by_chance > worst.total / 2
+        if not (has_few_kinds or (may_be_unsplit and worst.count >= worst.training_total)):
             yield _overlap(evidence, view, training, worst, records)
 
 
@@ -126,7 +125,7 @@ def _tables(ours: Classes, theirs: Classes) -> Iterator[tuple[Severity, str, Tab
         basis = f"sample{path} of the samples from each folder"
         yield "error", basis, ours.by_folder[path], theirs.by_folder[path]
     if not (seen or ours.transforms_labels or theirs.transforms_labels):
-        for name in filter(_OF_LABELS.search, ours.tables.keys() & theirs.tables.keys()):
+        for name in sorted(ours.tables.keys() & theirs.tables.keys()):
             severity: Severity = "error" if name == _KNOWN_TABLE else "warning"
             yield severity, f"dataset.{name}", ours.tables[name], theirs.tables[name]
 

@@ -189,7 +189,12 @@ Shard = Annotated[
 ]
 NumClasses = Annotated[
     int | None,
-    _option("--num-classes", metavar="N", help="Find labels outside 0 to N-1.", panel=_SCAN),
+    _option(
+        "--num-classes",
+        metavar="N",
+        help="Hold labels to 0 to N-1, whatever the loss takes.",
+        panel=_SCAN,
+    ),
 ]
 IgnoreLabel = Annotated[
     list[int] | None,

@@ -68,7 +68,9 @@ def test_each_limit_names_its_samples_and_its_layer(job):
             return row(ids, torch.full_like(ids, -100) if i == 150 else labels)
         train(DataLoader(Made(make), 4, shuffle=True, collate_fn=pad), Speller(), spelling)
         """,
+        *("--evidence", job.root / "evidence.json"),
     )
+    assert job.run("report", job.root / "evidence.json").findings() == result.findings()
     expected = {
         "an index above the range of Speller.words": ("error", [20, 21]),
         "a label below the range of cross_entropy": ("error", [40]),

@@ -45,7 +45,8 @@ def test_a_copied_file_and_a_missing_class_folder(job, is_faulty):
     train_loader = DataLoader(Photos("train", noise=1), 4, shuffle=True)
     val_loader = DataLoader(Photos("val"), 4)
     """
-    result = job.script(PHOTOS + loaders + STEP).scan()
+    result = job.script(PHOTOS + loaders + STEP).scan("--evidence", job.root / "evidence.json")
+    assert job.run("report", job.root / "evidence.json").alarms() == result.alarms()
     if not is_faulty:
         result.assert_passes()
         assert result.findings() == []

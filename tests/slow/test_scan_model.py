@@ -52,11 +52,13 @@ def test_a_stream(job):
     assert indexes_of(only_error(scan(job, TOO_LONG + textwrap.dedent(text)))) == [150]
 
 
-def test_a_loader_that_was_peeked_at_before_the_model_was_built(job):
-    text = """
+@pytest.mark.parametrize("trained", ["loader", "DataLoader(loader.dataset, 8, collate_fn=pad)"])
+def test_data_that_was_peeked_at_before_the_model_was_built(job, trained):
+    text = f"""
         loader = DataLoader(Made(make), 4, collate_fn=pad)
         print(next(iter(loader)))
-        train(loader, Speller(), spelling)
+        model = Speller()
+        train({trained}, model, spelling)
         """
     result = scan(job, TOO_LONG + textwrap.dedent(text))
     assert indexes_of(only_error(result)) == [150]
@@ -99,6 +101,18 @@ def test_each_column_of_a_table_has_its_own_limit(job):
         """,
     )
     assert indexes_of(only_error(result)) == [2500]
+
+
+def test_labels_that_index_a_tensor(job):
+    result = scan(
+        job,
+        """
+        loader = DataLoader(Made(lambda i: (torch.rand(3), 5 if i == 99 else i % 5), 200), 8)
+        loss = lambda m, b: -m(b[0].cuda()).log_softmax(1)[torch.arange(8), b[1]].mean()
+        train(loader, nn.Linear(3, 5), loss)
+        """,
+    )
+    assert indexes_of(only_error(result)) == [99]
 
 
 def test_masks_with_an_ignored_value(job):

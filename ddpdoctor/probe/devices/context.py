@@ -159,6 +159,8 @@ class DeviceContext:
             process.emit(DeviceInChild(self.kind, self.simulated, frames.stack(), place))
 
     def _note_use_by_loader(self, refused: bool, tensor: Any) -> None:
+        if process.scanning and process.plan.command == "rehearse":
+            return  # it only looks for extremes; the matrix has tried the loader
         trial = process.trial
         stage = "sample" if process.scanning else heartbeat.STAGES[process.heartbeat().read()[1]]
         is_loaders_own_work = process.is_worker or stage in ("sample", "collate")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +11,8 @@ from ..introspect import values
 from ..loaders.tracked_loader import leaf_datasets
 
 _MOST_NAMES = 30_000
+# Other tables hold words or names of people, which have no place in saved evidence.
+_OF_LABELS = re.compile(r"class|label|categor|tag", re.I)
 
 
 class FolderNumbers:
@@ -35,7 +38,11 @@ def record(loader: str, dataset: Any, seen: FolderNumbers) -> Classes | None:
     by_folder = {path: table for path, table in seen.fields.items() if table and len(table) > 1}
     leaves = leaf_datasets(dataset)
     own = values.attributes(leaves[0]) if len(leaves) == 1 else {}
-    tables = {name: table for name, value in own.items() if (table := _as_table(value))}
+    tables = {
+        name: table
+        for name, value in own.items()
+        if _OF_LABELS.search(name) and (table := _as_table(value))
+    }
     found = Classes(loader, by_folder, tables, own.get("target_transform") is not None)
     return found if by_folder or tables else None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from ...evidence.scan import Collating
 from ...protocol import heartbeat
 from ..core import attribution
 from ..introspect import values
+from . import parcels
 from .signature import Signer, fields_of
 
 # Once this many batches in a row fail with no few samples to blame, the function itself is at
@@ -78,6 +80,30 @@ class Collator:
         if len(fewest) > max(1, len(positions) // 2):
             fewest = {p: error for p, error in fewest.items() if self._error([p, p])}
         return {position: attribution.failure_of(error) for position, error in fewest.items()}
+
+    def packed_batch(
+        self, size: int, positions: range, load: Callable[[int], Any]
+    ) -> tuple[bytes, list[list[str]]] | None:
+        """Of the first samples that load, with the files of each."""
+        samples, read = [], []
+        for position in positions:
+            self._heartbeat.beat(heartbeat.SAMPLE, position)
+            with contextlib.suppress(Exception):
+                samples.append(load(position))
+                read.append(self._heartbeat.files())
+            if len(samples) == size:
+                with contextlib.suppress(Exception):
+                    return parcels.pack(self.call(samples)), read
+                break
+        return None
+
+    def largest_among(self, positions: list[int]) -> int | None:
+        sizes = {}
+        for position in positions:
+            self._heartbeat.beat(heartbeat.SAMPLE, position)
+            with contextlib.suppress(Exception):
+                sizes[position] = parcels.size_of(self.call([self.load(position)]))
+        return max(sizes, key=sizes.__getitem__, default=None)
 
     def verdict_on(self, odd: int, usual: list[int], size: int) -> tuple[Collating, Failure | None]:
         """What the function makes of an odd sample among ordinary ones."""

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
+from ...evidence.job import NotExamined
 from ...protocol import fingerprints
 from ..core.process import process
 from ..introspect import value_types, values
@@ -23,7 +24,18 @@ _WHOLE_ARRAY = 64 << 10
 # A smaller file may well equal another by chance, and is more often a label than the sample.
 _TELLING_FILE = 1 << 10
 _SMALL_SAMPLE = 512
+_SHARE_OF_DISK = 0.2
 _MOST_CLASS_NOTES = 20_000
+
+
+def name_for(job: Assignment) -> str:
+    """Empty if they would take much of the room that the run has for its own files."""
+    room, count = os.statvfs(process.folder.notes), 0 if job.facts.stream else len(job.keys)
+    if count * 2 * fingerprints.WIDTH > room.f_bavail * room.f_frsize * _SHARE_OF_DISK:
+        why = "the temporary folder has too little room for that; TMPDIR names another"
+        process.emit(NotExamined(f"what {job.facts.name} shares with other datasets", why))
+        return ""
+    return f"{zlib.crc32(job.facts.key.encode())}-{process.rank}"
 
 
 def _print_of(data: bytes) -> bytes:

@@ -72,7 +72,7 @@ class Learning:
             self._lessons[loader] = _Lesson(list(arrays), size)
 
     def note_lookup(
-        self, origin: Origin, indexes: Any, layer: Layer, ignore_index: int | None
+        self, origin: Origin, indexes: Any, layer: Layer, low: int, ignore_index: int | None
     ) -> None:
         """The indexes come from the batch's fields. Only a loss has `ignore_index`."""
         lesson, shift = self._lessons[origin.loader], origin.offset
@@ -86,7 +86,7 @@ class Learning:
                 layer.name,
                 layer.place,
                 layer.size,
-                -shift,
+                low - shift,
                 layer.size - 1 - shift,
                 origin.is_exact,
                 None if ignore_index is None else ignore_index - shift,

@@ -2,19 +2,76 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...evidence.extremes import Limit, Side
+from ...protocol import heartbeat
 from ..introspect import values
 from . import fields
+from .assignment import Assignment
+from .collating import Collator
+
+# Labels that are masked at random come out otherwise in so many loads. Once so many samples have
+# stayed masked, the loads are spared.
+_LOADS, _MASKED_FOR_GOOD = 12, 100
 
 
 class Breach(NamedTuple):
     detail: str
     side: Side
     value: int
+
+
+class LimitCheck:
+    def __init__(self, job: Assignment, collator: Collator, beat: heartbeat.Heartbeat) -> None:
+        self._limits, self._collator, self._heartbeat = job.limits, collator, beat
+        self._facts, self._masked = job.facts, 0
+        # Then a sample shows all that its batch will, and need not be collated.
+        self._is_only_stacked = job.facts.default_collate or job.facts.is_idle
+
+    def of_sample(self, position: int, sample: Any) -> list[Breach]:
+        if not (self._limits and self._is_only_stacked):
+            return []
+        found = breaches(self._limits, sample, is_batch=False)
+        return found if self._facts.stream else self._lasting(position, found)
+
+    def of_batch(self, positions: list[int], batch: Any) -> Iterator[tuple[int, Breach]]:
+        """Of one that the job's own function has collated."""
+        for position in positions if breaches(self._limits, batch, is_batch=True) else ():
+            yield from ((position, b) for b in self._lasting(position, self._alone(position)))
+
+    def are_kept_by(self, samples: list[Any]) -> bool:
+        """For many small ones at once. False if in doubt."""
+        if not (self._limits and self._is_only_stacked):
+            return True
+        with contextlib.suppress(Exception):
+            if self._facts.default_collate:
+                return not breaches(self._limits, self._collator.call(samples), is_batch=True)
+        return not any(breaches(self._limits, sample, is_batch=False) for sample in samples)
+
+    def _alone(self, position: int) -> list[Breach]:
+        with contextlib.suppress(Exception):
+            self._heartbeat.beat(heartbeat.SAMPLE, position)
+            sample = self._collator.load(position)
+            if self._is_only_stacked:
+                return breaches(self._limits, sample, is_batch=False)
+            return breaches(self._limits, self._collator.call([sample]), is_batch=True)
+        return []
+
+    def _lasting(self, position: int, found: list[Breach]) -> list[Breach]:
+        """Less those of labels that are masked at random."""
+
+        def lasts(breach: Breach) -> bool:
+            is_sure = breach.side != "masked" or self._masked > _MASKED_FOR_GOOD
+            if not (is_sure or all(breach in self._alone(position) for _ in range(_LOADS))):
+                return False
+            self._masked += breach.side == "masked"
+            return True
+
+        return list(filter(lasts, found))
 
 
 def breaches(limits: Sequence[Limit], data: Any, is_batch: bool) -> list[Breach]:

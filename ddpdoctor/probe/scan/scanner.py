@@ -27,14 +27,12 @@ from . import labels, parcels, sample_output, uniform
 from .assignment import Assignment, Findings
 from .collating import Collator
 from .fingerprints import Printer
-from .limits import Breach, breaches
+from .limits import Breach, LimitCheck
 from .results import Fault
 from .signature import Signer, non_finite
 
 # Samples that load faster than this are inspected a batch at a time.
 _QUICK_SECONDS, _QUICK_BYTES, _QUICK_BATCH = 50e-6, 64 << 10, 512
-# Labels that are masked at random come out otherwise in so many loads.
-_LOADS_IF_MASKED = 12
 FAILED = object()
 
 
@@ -47,6 +45,7 @@ class Scanner:
         self._is_batched = assignment.loader._auto_collation and loads_batches(self._dataset)
         self._signer = Signer()
         self._collator = Collator(assignment.loader, self._get, beat, assignment.mixes)
+        self._limits = LimitCheck(assignment, self._collator, beat)
         self._found = Findings(0)
         self._full_topics: list[str] = []
         self._is_quick = False
@@ -165,30 +164,9 @@ class Scanner:
             read = self._heartbeat.files() if self._files_read > files_before else []
             with values.unobserved():
                 self._printer.note(position, sample, read, self._found)
-        if self._job.limits and self._is_only_stacked:
-            self._send_breaches(position, breaches(self._job.limits, sample, is_batch=False))
+        for breach in self._limits.of_sample(position, sample):
+            self._note_breach(position, breach)
         return sample
-
-    @property
-    def _is_only_stacked(self) -> bool:
-        return self._job.facts.default_collate or self._job.facts.is_idle
-
-    def _breaches_alone(self, position: int) -> list[Breach]:
-        with contextlib.suppress(Exception):
-            self._heartbeat.beat(heartbeat.SAMPLE, position)
-            sample = self._collator.load(position)
-            if self._is_only_stacked:
-                return breaches(self._job.limits, sample, is_batch=False)
-            return breaches(self._job.limits, self._collator.call([sample]), is_batch=True)
-        return []
-
-    def _send_breaches(self, position: int, found: list[Breach]) -> None:
-        for breach in found:
-            is_listed = topic_of("limit", breach.detail) not in self._full_topics
-            is_once = self._job.facts.stream and self._is_only_stacked
-            loads = _LOADS_IF_MASKED * (breach.side == "masked" and is_listed and not is_once)
-            if all(breach in self._breaches_alone(position) for _ in range(loads)):
-                self._note_breach(position, breach)
 
     def _note_breach(self, position: int, breach: Breach) -> None:
         self._send(
@@ -211,9 +189,8 @@ class Scanner:
         found.largest = max(found.largest, (size, positions))
         if len(positions) == self._job.batch_size:
             found.smallest = min(found.smallest or size, size)
-        if self._job.limits and breaches(self._job.limits, batch, is_batch=True):
-            for position in positions:
-                self._send_breaches(position, self._breaches_alone(position))
+        for position, breach in self._limits.of_batch(positions, batch):
+            self._note_breach(position, breach)
 
     def _load_carefully(self, positions: Sequence[int], singly: bool = False) -> None:
         started, files_before = time.perf_counter(), self._files_read
@@ -259,22 +236,13 @@ class Scanner:
             samples is None
             or not is_whole
             or self._listener.take()
-            or not self._are_within_limits(samples)
+            or not self._limits.are_kept_by(samples)
             or not self._sign_all(positions, samples)
         ):
             self._load_carefully(positions)
             return
         self._is_quick = self._is_batched or not is_slow
         self._collate(list(positions), samples)
-
-    def _are_within_limits(self, samples: list[Any]) -> bool:
-        """False if in doubt."""
-        if not (self._job.limits and self._is_only_stacked):
-            return True
-        with contextlib.suppress(Exception):
-            if self._job.facts.default_collate:
-                return not breaches(self._job.limits, self._collator.call(samples), is_batch=True)
-        return not any(breaches(self._job.limits, sample, is_batch=False) for sample in samples)
 
     def _sign_all(self, positions: range, samples: list[Any]) -> bool:
         """False if one of them needs a closer look."""
@@ -330,25 +298,10 @@ class Scanner:
 
     def _send_batch(self, size: int, positions: range, load: Callable[[int], Any]) -> None:
         context.resume_stand_in()
-        samples, read, answer = [], [], None
-        for position in positions:
-            self._heartbeat.beat(heartbeat.SAMPLE, position)
-            with contextlib.suppress(Exception):
-                samples.append(load(position))
-                read.append(self._heartbeat.files())
-            if len(samples) == size:
-                with contextlib.suppress(Exception):
-                    answer = parcels.pack(self._collator.call(samples)), read
-                break
-        self._pipe.send(("made", answer))
+        self._pipe.send(("made", self._collator.packed_batch(size, positions, load)))
 
     def find_largest(self, positions: list[int]) -> None:
-        sizes = {}
-        for position in positions:
-            self._heartbeat.beat(heartbeat.SAMPLE, position)
-            with contextlib.suppress(Exception):
-                sizes[position] = parcels.size_of(self._collator.call([self._get(position)]))
-        self._pipe.send(("made", max(sizes, key=sizes.__getitem__, default=None)))
+        self._pipe.send(("made", self._collator.largest_among(positions)))
 
     def try_collate(self, odd: int, usual: list[int]) -> None:
         context.resume_stand_in()

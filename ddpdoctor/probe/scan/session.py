@@ -19,7 +19,7 @@ from ..introspect import values
 from ..lifecycle import stopping
 from ..loaders import adapters, capture, inventory, replay
 from ..loaders.tracked_loader import TrackedLoader
-from . import batches, handlers, trials
+from . import batches, fingerprints, handlers, trials
 from .assignment import Assignment
 from .dealer import dealer
 from .learning import learning
@@ -86,6 +86,8 @@ def _on_stopping(reason: FinishReason) -> None:
         _postponed.items(), key=lambda p: not dealer.has_fed(p[0].key)
     ):
         with capture.examining(tracked):
+            if _identity(selection.job) in _scanned and dealer.has_fed(tracked.key):
+                _scanned_early[tracked] = selection  # through another loader
             _deal_later(selection, _scan(tracked, selection))
     for tracked, selection in _scanned_early.items():
         with capture.examining(tracked):
@@ -161,7 +163,7 @@ def _scan_once(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
     name = facts.name + "'" * (_names[facts.name] - 1)
     name += "" if process.claim(f"first-scan-{facts.key}") else f" on rank {process.rank}"
     if facts.framework and not (_teachers and capture.has_one_dataset()):
-        job.prints = f"{zlib.crc32(facts.key.encode())}-{process.rank}"
+        job.prints = fingerprints.name_for(job)
     sweep = _sweep(selection, _limits_for(facts), name)
     _scanned[identity] = (tracked, sweep)
     return sweep

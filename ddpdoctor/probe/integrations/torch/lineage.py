@@ -31,20 +31,25 @@ _backward_passes: list[bool] = []
 
 
 class _Lookup(NamedTuple):
-    # The position of the indexes among the arguments, and how many things they choose from.
-    argument: int
+    indexes: Any
+    # How many things they choose from.
     size: int
     ignore_index: int | None = None
+    low: int = 0
 
 
-def _lookup_of(name: str, args: tuple[Any, ...]) -> _Lookup | None:
+def _lookups_of(name: str, args: tuple[Any, ...]) -> Iterator[_Lookup]:
     if name in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
-        return _Lookup(1, len(args[0]))
-    if name in ("nll_loss_forward", "nll_loss2d_forward"):
-        return _Lookup(1, args[0].shape[args[0].dim() > 1], args[4])
-    if name in ("gather", "scatter", "scatter_add", "index_select") and args[0].dim():
-        return _Lookup(2, args[0].shape[args[1]])
-    return None
+        yield _Lookup(args[1], len(args[0]))
+    elif name in ("nll_loss_forward", "nll_loss2d_forward"):
+        yield _Lookup(args[1], args[0].shape[args[0].dim() > 1], args[4])
+    elif name in ("gather", "scatter", "scatter_add", "index_select") and args[0].dim():
+        yield _Lookup(args[2], args[0].shape[args[1]])
+    elif name == "index" and all(i is None or i.element_size() > 1 for i in args[1]):  # no mask
+        picks = ((indexes, size) for indexes, size in zip(args[1], args[0].shape))
+        yield from (
+            _Lookup(indexes, size, low=-size) for indexes, size in picks if indexes is not None
+        )
 
 
 def follow(tensor: Any, origin: Origin) -> None:
@@ -88,9 +93,9 @@ def run(kernel: Call, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         if origins:
             origin = max(origins, key=lambda each: each.number)
             dealer.note_use(origin, meets_model)
-        if (lookup := _lookup_of(name, args)) is not None:
+        for lookup in _lookups_of(name, args):
             _note_lookup(name, args, lookup)
-        elif name == "slice" and not origins and not progress.is_past_finish:
+        if name == "slice" and not origins and not progress.is_past_finish:
             _note_slice(*args)
         origin = None if meets_model else origin
     result = kernel(func, args, kwargs)
@@ -137,8 +142,7 @@ def _derived(name: str, args: tuple[Any, ...], latest: Origin) -> Origin:
 
 def _note_lookup(name: str, args: tuple[Any, ...], lookup: _Lookup) -> None:
     """Learn from it. An index that is not there is replaced, as on a GPU it ends the process."""
-    indexes = args[lookup.argument]
-    origin = _origin_of(indexes)
+    indexes, origin = lookup.indexes, _origin_of(lookup.indexes)
     has_values = origin is not None and bool(origin.paths)
     if not (has_values or name == "embedding") or not reading.is_readable(indexes):
         return
@@ -147,18 +151,18 @@ def _note_lookup(name: str, args: tuple[Any, ...], lookup: _Lookup) -> None:
         return
     if not progress.is_past_finish and has_values:
         layer = _layer(name, args[0], lookup.size)
-        learning.note_lookup(origin, indexes.cpu(), layer, lookup.ignore_index)
+        learning.note_lookup(origin, indexes.cpu(), layer, lookup.low, lookup.ignore_index)
     elif not progress.is_past_finish:
         if not learning.is_a_length(origin.loader, length):
             return
         room = lookup.size - 1 - int(indexes.max())
         learning.note_positions(origin.loader, _layer(name, args[0], lookup.size), length, room)
-    is_wrong = (indexes < 0) | (indexes >= lookup.size)
+    is_wrong = (indexes < lookup.low) | (indexes >= lookup.size)
     is_wrong &= indexes != lookup.ignore_index if lookup.ignore_index is not None else True
     if not is_wrong.any():
         return
     wrong, layer = int(indexes[is_wrong].max()), _layer(name, args[0], lookup.size)
-    message = f"{layer.name} is given {wrong}, and takes 0 to {lookup.size - 1}"
+    message = f"{layer.name} is given {wrong}, and takes {lookup.low} to {lookup.size - 1}"
     dealer.note_refusal(origin, Failure("IndexError", message, frames.stack()))
     # In place, since autograd has saved this very tensor for the backward pass.
     indexes.masked_fill_(is_wrong, int(lookup.ignore_index == 0))
