@@ -15,7 +15,7 @@ def naming_dealt_batch(
 ) -> Finding:
     """If one was in use at that moment, or between it and `until`; in this process, or in any."""
     moved_on = [*evidence.of(Reached), *(e for e in evidence.of(LoopEnded) if e.trained)]
-    for dealt, ending in reversed(extremes.trials(evidence)):
+    for dealt, ending in extremes.trials(evidence):
         ends = [r.time for r in moved_on if r.pid == dealt.pid and r.time > dealt.time]
         is_over = min([*ends, *([ending.time] if ending else [])], default=when) < when
         if dealt.time <= max(when, until) and not is_over and pid in (None, dealt.pid):

@@ -14,8 +14,10 @@ from ddpdoctor.summary.extremes import Tried
 from .common import failure_evidence, message_text, stack_details
 from .sample_findings import entry_of, finding_of, groups_of
 
-# What more than this share of the samples has may be meant, as other classes are in retrieval.
+# What more than this share of the samples has may be meant.
 _BY_DESIGN = 0.25
+# Retrieval and few-shot learning validate on classes that the model was not trained on.
+_OTHER_CLASSES = 0.02
 _VALUES_SHOWN = 12
 _ADVICE = {
     "length": "Truncate or drop what is longer than that, special tokens included.",
@@ -31,13 +33,17 @@ _ADVICE = {
 def findings(evidence: Evidence) -> Iterator[Finding]:
     tried, found = extremes.trials(evidence), list[Finding]()
     for view, group in groups_of(evidence, "limit"):
-        own = (
+        own = [
             t
             for t in tried
             if (t.dealt.loader, t.dealt.detail) == (view.facts.key, group[0].detail)
-        )
+        ]
         trial = max(own, key=lambda t: (t.has_failed, t.ending is not None), default=None)
-        for limit in extremes.limits_of(evidence, view):
+        taken = [s.index for t in own if t.ending and not t.has_failed for s in t.dealt.samples]
+        if trial is not None and trial.has_failed:
+            group = [bad for bad in group if bad.sample.index not in taken]
+        group = [bad for bad in group if bad.sample.drawn]
+        for limit in extremes.limits_of(evidence, view) if group else ():
             if group[0].detail.endswith(f" {limit.identity}"):
                 found += filter(None, [_beyond(evidence, view, limit, group, trial)])
     # One wrong token is often a wrong label too.
@@ -57,9 +63,7 @@ def _outcome_text(trial: Tried) -> str:
     assert trial.ending is not None
     if trial.ending.failure is not None:
         return message_text(trial.ending.failure)
-    return (
-        "the loss is not finite" if trial.has_failed else "the loss is finite, thanks to the others"
-    )
+    return "the loss is not finite" if trial.has_failed else "the job gets through the step"
 
 
 def _beyond(
@@ -67,9 +71,15 @@ def _beyond(
 ) -> Finding | None:
     side, scans = group[0].failure.type, evidence.about(view, ScanEnded)
     count = len(group) + sum(scan.unlisted.get(group[0].topic, 0) for scan in scans)
-    is_common = count > max(_BY_DESIGN * sum(scan.done for scan in scans), 8)
     is_borrowed = any(record.borrowed_from for record in evidence.about(view, Learnt))
-    severity: Severity = "note" if is_common and (is_borrowed or side == "masked") else "warning"
+    share = count / max(sum(scan.done for scan in scans), 1)
+    is_of_other_task = (
+        is_borrowed and limit.kind == "class" and share > _OTHER_CLASSES and count > 2
+    )
+    is_meant = is_of_other_task or (side == "masked" and share > _BY_DESIGN and count > 8)
+    if is_of_other_task and share >= 1:
+        return None  # data without labels
+    severity: Severity = "note" if is_meant else "warning"
     details = [("limit", extremes.range_text(limit)), ("layer", extremes.layer_text(limit))]
     if trial is not None and trial.has_failed:
         severity = "error"
@@ -82,7 +92,7 @@ def _beyond(
         details.append(("tried", f"in a batch with sample {sample}, {_outcome_text(trial)}"))
     else:
         why = "the job may treat them otherwise than its training data" * is_borrowed
-        details.append(("not tried", why or "the script did not get to another step"))
+        details.append(("not tried", why or "no batch with it could be given to the model"))
     values = sorted({int(bad.failure.message) for bad in group})
     if side != "masked":
         shown = ", ".join(map(str, values[:_VALUES_SHOWN]))

@@ -149,9 +149,10 @@ def sample_warning(evidence: Evidence) -> Iterator[Finding]:
         if group[0].detail == HIDDEN_DAMAGE:
             advice = "The job trains on the grey or black rows that fill them up. Fetch them again."
         severity: Severity = "note" if is_harmless and view.facts.framework else "warning"
-        finding = failing(
-            view, group, severity, (f"gives {what}", f"give {what}"), advice, count=count
-        )
+        verb = (f"gives {what}", f"give {what}")
+        if group[0].detail == HIDDEN_DAMAGE:
+            verb = ("loads only with its damage hidden", "load only with their damage hidden")
+        finding = failing(view, group, severity, verb, advice, count=count)
         finding.fix = Fix(advice) if is_harmless else finding.fix
         yield finding
 

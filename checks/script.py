@@ -11,6 +11,7 @@ from ddpdoctor.evidence.view import Evidence
 from ddpdoctor.finding import Finding, Fix, check
 
 from .common import cause_of, failure_evidence, message_text, stack_details
+from .dealt import naming_dealt_batch
 from .known_errors import with_cause
 
 _TAIL_LINES = 8
@@ -45,7 +46,7 @@ def script_crash(evidence: Evidence) -> Iterator[Finding]:
             explains=[crash.id],
             simulated=failure.simulated,
         )
-        yield with_cause(finding, failure)
+        yield naming_dealt_batch(evidence, with_cause(finding, failure), crash.time, crash.pid)
 
 
 def _tail(output: str, crash: Crash) -> str:

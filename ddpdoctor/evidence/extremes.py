@@ -75,6 +75,7 @@ class DealingBegan(Record):
 class DealingEnded(Record):
     # No rank can go on without this one.
     has_stopped: bool
+    untried: int
 
 
 @dataclass

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from ..evidence.base import Record
-from ..evidence.extremes import DealingBegan, Dealt, DealtEnded
+from ..evidence.extremes import DealingBegan, DealingEnded, Dealt, DealtEnded
 from ..evidence.job import Crash, Finished, JobEnded, NotExamined, Participant, Refusal, Usage
 from ..evidence.training import Backward
 from .attempt import Attempt
 
-_ALWAYS_KEPT = (Dealt, DealtEnded, Refusal, Usage, JobEnded)
+_ALWAYS_KEPT = (Dealt, DealtEnded, DealingEnded, Refusal, Usage, JobEnded)
 
 
 def drop_aftermath(scan: Attempt) -> None:

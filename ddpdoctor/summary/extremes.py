@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..evidence.extremes import DealingBegan, Dealt, DealtEnded, Learnt, Limit
+from ..evidence.extremes import DealingBegan, DealingEnded, Dealt, DealtEnded, Learnt, Limit
 from ..evidence.job import NotExamined
 from ..evidence.units import counted
 from ..evidence.view import Evidence, LoaderView
@@ -36,9 +36,9 @@ def trials(evidence: Evidence) -> list[Tried]:
 
 
 def passed_anyway(evidence: Evidence) -> set[str]:
-    """The details of faults whose sample the model took: their limits do not hold on that side."""
-    passed = (t for t in trials(evidence) if t.ending and not t.has_failed)
-    return {t.dealt.detail for t in passed if not t.dealt.detail.startswith("masked")}
+    """The details of faults whose samples the model all took: there the limit does not hold."""
+    ended = [t for t in trials(evidence) if t.ending and not t.dealt.detail.startswith("masked")]
+    return {t.dealt.detail for t in ended} - {t.dealt.detail for t in ended if t.has_failed}
 
 
 def limits_of(evidence: Evidence, view: LoaderView) -> list[Limit]:
@@ -47,15 +47,15 @@ def limits_of(evidence: Evidence, view: LoaderView) -> list[Limit]:
 
 
 def layer_text(limit: Limit) -> str:
-    noun = {"index": "row", "class": "class", "length": "position"}[limit.kind]
+    noun = {"index": "entries", "class": "classes", "length": "positions"}[limit.kind]
     where = f" at {place_text(limit.place)}" if limit.place else ""
-    return f"{limit.layer}{where}, with {counted(limit.size, noun)}"
+    return f"{limit.layer}{where}, with {limit.size:,} {noun}"
 
 
 def range_text(limit: Limit) -> str:
     if limit.kind == "length":
         return f"at most {limit.high:,} long"
-    ignored = "" if limit.ignore_index is None else f", or {limit.ignore_index}"
+    ignored = "" if limit.ignore_index is None else f" ({limit.ignore_index} is ignored)"
     return f"{limit.low} to {limit.high}{ignored}"
 
 
@@ -82,9 +82,10 @@ def lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
     names = {view.facts.key: view.name for view in evidence.loaders}
     learnt = [
         f"{limit.field_name} of {view.name}: {range_text(limit)}, for {layer_text(limit)}"
+        + "; but the job copes with more" * (limit not in _holding(evidence, view))
         for view in evidence.loaders
         if not any(record.borrowed_from for record in evidence.about(view, Learnt))
-        for limit in _holding(evidence, view)
+        for limit in limits_of(evidence, view)
     ]
     if learnt:
         more = [f"and {len(learnt) - _LIMITS_SHOWN:,} more"] * (len(learnt) > _LIMITS_SHOWN)
@@ -108,6 +109,11 @@ def batch_text(dealt: Dealt, evidence: Evidence) -> str:
 
 def gaps(evidence: Evidence) -> Iterator[NotExamined]:
     ended = [t for t in trials(evidence) if t.ending and t.dealt.extreme != "first"]
-    if (left := sum(began.batches for began in evidence.of(DealingBegan)) - len(ended)) > 0:
+    untried = {
+        b.pid: b.batches - sum(t.dealt.pid == b.pid for t in ended)
+        for b in evidence.of(DealingBegan)
+    }
+    untried.update({end.pid: end.untried for end in evidence.of(DealingEnded)})
+    if left := sum(untried.values()):
         why = "another had ended the script" if ended and ended[-1].has_failed else _NOT_SO_FAR
         yield NotExamined(f"the model on {counted(left, 'extreme batch')}", why)

@@ -89,6 +89,46 @@ def test_a_loop_that_fetches_ahead_and_a_sampler_of_its_own(job):
     assert indexes_of(only_error(scan(job, TOO_LONG + textwrap.dedent(text)))) == [150]
 
 
+def test_a_loss_that_counts_the_tokens_of_several_batches(job):
+    text = """
+        model, loader = Speller().cuda(), iter(DataLoader(Made(make), 4, collate_fn=pad))
+        while window := [batch for _, batch in zip(range(4), loader)]:
+            count = sum(batch["labels"].ne(-100).sum() for batch in window)
+            for batch in window:
+                (spelling(model, batch) / count).backward()
+        """
+    assert indexes_of(only_error(scan(job, TOO_LONG + textwrap.dedent(text)))) == [150]
+
+
+def test_a_suspect_that_passes_does_not_clear_another(job):
+    result = scan(
+        job,
+        """
+        def make(i):
+            ids = tokens(i, 9)
+            ids[{50: -1, 101: 4}.get(i, 0)] = 50 if i in (50, 101) else 1
+            return row(ids)
+        loss = lambda m, b: spelling(m, {"ids": b["ids"][:, :-1], "labels": b["labels"][:, 1:]})
+        train(DataLoader(Made(make), 4, shuffle=True), Speller(), loss)
+        """,
+    )
+    assert indexes_of(only_error(result)) == [101]
+
+
+def test_samples_and_batches_that_the_job_never_meets(job):
+    result = scan(
+        job,
+        TOO_LONG
+        + """
+groups = [[i, i + 1] for i in range(0, 100, 2)] + [[100]]
+model = Speller().cuda()
+for step, batch in enumerate(DataLoader(Made(make), batch_sampler=groups, collate_fn=pad)):
+    spelling(model, batch).backward()
+""",
+    )
+    result.assert_passes()
+
+
 def test_each_column_of_a_table_has_its_own_limit(job):
     result = scan(
         job,
@@ -233,6 +273,17 @@ def test_ranks_go_on_together_to_try_a_suspect(job, length):
     result = scan(job, RANKS + textwrap.dedent(text), "--nproc", "2")
     assert [indexes_of(f) for f in result.findings("sample-invalid")] == [[150]] * (length > 32)
     assert (result.status, result.not_examined) == (int(length > 32), "")
+
+
+def test_a_last_batch_of_one_on_each_rank(job):
+    text = """
+        model = wrapped(nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4)))
+        train(shared(Numbers(162), 8), model, lambda m, b: m(b.cuda()).sum())
+        """
+    assert (
+        "last batch"
+        in only_error(scan(job, RANKS + textwrap.dedent(text), "--nproc", "2"))["title"]
+    )
 
 
 def rehearse(job, text, *options):

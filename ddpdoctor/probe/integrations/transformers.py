@@ -17,7 +17,7 @@ from ..core.process import process
 from ..core.progress import progress
 from ..devices.context import context
 from ..introspect.values import length_of
-from ..loaders import tracked_loader
+from ..loaders import capture, tracked_loader
 from ..memory.forecast import forecast
 from ..shortening import library_loops, saving
 from ..training import resume_options
@@ -47,6 +47,21 @@ def _shorten(real: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _train(real: Call, /, *args: Any, **kwargs: Any) -> Any:
     keyword = "resume_from_checkpoint"
     return resume_options.call_trainer("trainer.train", keyword, real, args, kwargs)
+
+
+def _train_in_scan(real: Call, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The Trainer builds its loaders for evaluation only when it first evaluates."""
+
+    def build() -> None:
+        held = trainer.eval_dataset
+        for name in held if isinstance(held, dict) else [None] * (held is not None):
+            trainer.get_eval_dataloader(name)
+
+    capture.LATER_LOADERS.add(build)
+    try:
+        return real(trainer, *args, **kwargs)
+    finally:
+        capture.LATER_LOADERS.remove(build)
 
 
 def _note_built(real: Call, model: Any, /) -> None:
@@ -132,6 +147,7 @@ INTEGRATION = Integration(
                 _stop_generating,
             ),
         ],
+        "scan": [wrap("transformers.trainer", "Trainer.train", _train_in_scan)],
         "training": [
             wrap("transformers.trainer", "Trainer.train", _train),
             wrap("transformers.modeling_utils", "PreTrainedModel.post_init", _note_built),

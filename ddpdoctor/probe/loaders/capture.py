@@ -48,6 +48,8 @@ _EPOCH_VARIABLE = re.compile(r"(\w+_)?(?<!start_)(?<!max_)epoch(_?(idx|id|index)
 
 # How a loader is examined: by the matrix, or by a scan.
 EXAMINERS: Event[Callable[[TrackedLoader, Loader], None]] = Event()
+# In a scan, at the first step: a trainer is to build the loaders that it would build later.
+LATER_LOADERS: Event[Callable[[], None]] = Event()
 # The script is being stopped, and no loader that it has not iterated has been examined yet.
 STOPPING: Event[Callable[[FinishReason], None]] = Event()
 # In a rehearsal: the job is about to iterate this loader.
@@ -273,10 +275,19 @@ def _on_finishing(reason: FinishReason) -> None:
     is_at_first_step = reason in ("step", "slow-forward") and not process.plan.trains
     if is_at_first_step:
         passes.note_backward()
+        _build_later_loaders()
     if (is_at_first_step and has_loaders()) or _idle_at_first_step:
         _take_up_idle_datasets(is_at_end=reason == "end")
     STOPPING.emit(reason)
     _examine_remaining()
+
+
+def _build_later_loaders() -> None:
+    try:
+        LATER_LOADERS.emit()
+    except Exception as error:
+        why = f"building them early failed ({frames.describe(error).short_headline})"
+        process.emit(NotExamined("the trainer's other loaders", why, blocking=True))
 
 
 def _examine_remaining() -> None:

@@ -33,8 +33,9 @@ _set_up = [0]
 class Pass:
     """One iterator of the job's over a loader."""
 
-    def __init__(self, loader: str, iterator: Any) -> None:
+    def __init__(self, loader: str, iterator: Any, has_gradients: bool) -> None:
         self.loader, self._iterator = loader, weakref.ref(iterator)
+        self.has_gradients = has_gradients
         self.began = self.last_taken = next(_ticks)
         self.taken, self.has_ended, self.is_in_loop = 0, False, False
         # By the size and digest of a field: the one batch that has it, or None if several do.
@@ -130,6 +131,8 @@ def note_backward() -> None:
         return
     taking = [each for each in _passes if each.taken and not each.has_ended]
     drawn = [each for each in taking if each.is_open and each.last_taken > _set_up[0]]
+    # A trainer may leave the iterator of its first, short validation open.
+    drawn = [each for each in drawn if each.has_gradients] or drawn
     if any(each.is_in_loop for each in drawn):
         drawn = [each for each in drawn if each.is_in_loop or each.taken > _PEEKS]
     # As with `next(iter(other_loader))` in each step.

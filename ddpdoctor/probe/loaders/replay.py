@@ -14,6 +14,7 @@ from ..core.process import process
 from ..core.progress import progress
 from ..core.registry import Event
 from ..lifecycle import stopping
+from . import adapters
 from .passes import Pass
 from .tracked_loader import TrackedLoader
 
@@ -62,8 +63,8 @@ def note_new_loader() -> None:
 
 class Replay:
     def __init__(self, tracked: TrackedLoader) -> None:
-        self._tracked = tracked
-        self._pass, self._position = Pass(tracked.key, self), 0
+        self._tracked, has_gradients = tracked, adapters.of(tracked.loader).is_grad_enabled()
+        self._pass, self._position = Pass(tracked.key, self, has_gradients), 0
         self._started = 0.0
         self._length = len(tracked.batches) if tracked.batches_are_epoch else tracked.epoch_length
         # A sampler with no end belongs to a loop that counts its own steps.

@@ -33,12 +33,13 @@ class Dealer:
         self._met: dict[str, int] = {}
         self._ahead: dict[str, int] = {}
         self._is_read_to_its_end: dict[str, bool] = {}
+        self._without_gradients: set[str] = set()
         self.latest: Origin | None = None
         self._waiting: deque[Trial] = deque()
         # The origin of the batch that is being tried.
         self._in_flight: Origin | None = None
         self._is_touched = self._is_dealing = self._has_struck = False
-        self._are_losses_finite = True
+        self._are_losses_finite, self._detail, self._extreme = True, "", ""
         self._ordinary_steps_due = self._passes_without_batch = 0
         self._deadline = 0.0
 
@@ -56,6 +57,7 @@ class Dealer:
             learning.note_batch(
                 key, fields.arrays(tracked.batches[0], count), facts.batch_size or 0
             )
+            self._without_gradients.update([key] * facts.without_grad)
             self._is_read_to_its_end[key] = facts.is_read_by_trainer or _is_in_plain_loop()
         for path, array in fields.arrays(batch, count):
             FOLLOWERS.emit(array, Origin(key, self._served[key], frozenset([path])))
@@ -93,9 +95,11 @@ class Dealer:
             process.emit(DealtEnded(_FIRST, "failed", failure))
 
     def note_first_step(self) -> None:
-        for key, served in self._served.items():
-            if self.has_fed(key) and key not in progress.spent_loaders:
-                self._ahead[key] = served - self._met.get(key, served)
+        fed = [
+            key for key in self._served if self.has_fed(key) and key not in progress.spent_loaders
+        ]
+        for key in [key for key in fed if key not in self._without_gradients] or fed:
+            self._ahead[key] = self._served[key] - self._met.get(key, self._served[key])
 
     def can_deal(self, loader: str) -> bool:
         """With no trace of its batches in the model, it is not known which one is in use."""
@@ -122,6 +126,7 @@ class Dealer:
             return ordinary
         trial = self._waiting.popleft()
         self._in_flight, self._is_touched = Origin(key, self._served[key]), not self._ahead[key]
+        self._detail, self._extreme = _topic(trial.record), trial.record.extreme
         trial.record.number = self._served[key]
         trial.record.is_certain = trial.record.extreme != "last" or self._is_read_to_its_end[key]
         process.emit(trial.record)
@@ -129,6 +134,8 @@ class Dealer:
 
     def _conclude(self, ending: DealtEnded) -> None:
         process.emit(ending)
+        if ending.outcome != "passed" and self._detail:  # one suspect is proof enough
+            self._waiting = deque(t for t in self._waiting if _topic(t.record) != self._detail)
         # What a batch does to the ranks' averaging shows only in the step after it.
         self._in_flight, self._ordinary_steps_due = None, 2 * (process.world_size > 1)
 
@@ -149,7 +156,7 @@ class Dealer:
         is_stuck = self._passes_without_batch > most or process.now() > self._deadline
         if self._is_dealing and (is_stuck or not (self._waiting or self._in_flight)):
             self._is_dealing = False
-            process.emit(DealingEnded(has_stopped=False))
+            process.emit(DealingEnded(False, len(self._waiting) + bool(self._in_flight)))
         if not self._is_dealing and (process.world_size == 1 or stopping.is_to_leave()):
             stopping.stop("step")
 
@@ -163,9 +170,22 @@ class Dealer:
             failure = attribution.failure_of(error)
             # The other ranks have ordinary batches, where in the job they may have its like.
             is_among_ranks = any("/distributed/" in frame.file for frame in failure.frames[-2:])
+            if self._extreme == "last" and process.world_size > 1:
+                is_among_ranks |= all(frame.function != "_call_impl" for frame in failure.frames)
             if not failure.attribution and not is_among_ranks:
                 self._conclude(DealtEnded(dealt.number, "failed", failure))
-        process.emit(DealingEnded(has_stopped=True))
+        if self._is_dealing or process.world_size > 1:
+            process.emit(DealingEnded(True, len(self._waiting) + bool(self._in_flight)))
+
+
+def _topic(dealt: Dealt) -> str:
+    return dealt.detail and f"{dealt.loader} {dealt.detail}"
+
+
+def _leaves(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return ast.unparse(node.func).endswith(("exit", "quit"))
+    return isinstance(node, (ast.Break, ast.Return, ast.Raise))
 
 
 def _is_in_plain_loop() -> bool:
@@ -175,9 +195,7 @@ def _is_in_plain_loop() -> bool:
     if not isinstance(loop, ast.For):
         return False
     is_bounded = any(name in ast.unparse(loop.iter) for name in ("zip(", "islice("))
-    return not is_bounded and not any(
-        isinstance(n, (ast.Break, ast.Return)) for n in ast.walk(loop)
-    )
+    return not is_bounded and not any(map(_leaves, ast.walk(loop)))
 
 
 dealer = Dealer()

@@ -97,9 +97,10 @@ def _on_stopping(reason: FinishReason) -> None:
 def _deal_later(selection: Selection, sweep: Sweep | None) -> None:
     is_reporting = not (process.plan.launch and process.plan.launch.rank)
     facts = selection.job.facts
-    via = _limits_for(facts).borrowed_from or facts.key
-    if sweep and is_reporting and dealer.can_deal(via) and not facts.is_idle:
-        dealer.add(trials.for_scan(selection, sweep, via))
+    alike = [f for f, _ in (_teachers[0] if _teachers else []) if f.collate == facts.collate]
+    via = next(filter(dealer.can_deal, [facts.key, *(other.key for other in alike)]), "")
+    if sweep and is_reporting and via and not facts.is_idle:
+        dealer.add(trials.for_scan(selection, sweep, via, dealer.has_fed(facts.key)))
 
 
 def _limits_for(facts: Loader) -> Learnt:

@@ -18,7 +18,7 @@ from .results import Fault
 from .selection import Selection
 from .sweep import Sweep
 
-_MOST_SUSPECTS = 12
+_MOST_LIMITS, _SUSPECTS = 12, 4
 # Ordinary samples are taken from among the first so many.
 _FIRST = 10_000
 
@@ -31,14 +31,15 @@ class Trial:
     via: str = ""
 
 
-def for_scan(selection: Selection, sweep: Sweep, via: str) -> list[Trial]:
+def for_scan(selection: Selection, sweep: Sweep, via: str, has_met_loss: bool) -> list[Trial]:
     """Those that raise no error in the process come first, and the epoch's last batch last.
 
-    In another loader's loop, only what the model itself refuses says anything.
+    They are served in the loop of the loader `via`. Where that is another one, only suspects are;
+    and wrong labels only if this loader's labels have been seen to reach a loss.
     """
     job, bad = selection.job, sweep.unusable()
     is_own = via == job.facts.key
-    suspects = [pick for pick in _suspects(sweep) if is_own or " class " not in pick.detail]
+    suspects = [pick for pick in _suspects(sweep) if has_met_loss or " class " not in pick.detail]
     # A limit may prove to be none, and then its longest sample is as good as any.
     breaking = {f.position for f in sweep.results.faults.values() if f.kind == "limit"}
     named = {pick.positions[0] for pick in suspects}
@@ -58,17 +59,23 @@ def for_scan(selection: Selection, sweep: Sweep, via: str) -> list[Trial]:
 
 
 def _suspects(sweep: Sweep) -> Iterator[Pick]:
-    """Of each limit, the sample that is least beyond it. If that fails, all the others will."""
+    """Of each limit, a few from the least beyond it to the most. The job may cope with some."""
     by_detail: dict[str, list[Fault]] = {}
     for fault in sweep.results.faults.values():
-        if fault.kind == "limit":
+        if fault.kind == "limit" and (not sweep.kept or fault.position in sweep.kept):
             by_detail.setdefault(fault.detail, []).append(fault)
-    for detail in sorted(by_detail, key=lambda d: " length " in d)[:_MOST_SUSPECTS]:
+    for detail in sorted(by_detail, key=lambda d: " length " in d)[:_MOST_LIMITS]:
         faults = sorted(by_detail[detail], key=lambda f: (abs(int(f.failure.message)), f.position))
-        positions = [f.position for f in faults if not sweep.kept or f.position in sweep.kept]
+        positions = [f.position for f in faults if sweep.sample_at(f.position, []).drawn]
         # Only with labels that are all masked does it matter how many come together.
-        count = len(faults) if faults[0].failure.type == "masked" else 1
-        yield from [Pick("suspect", "a suspect", positions, count, detail)] * bool(positions)
+        if faults[0].failure.type == "masked":
+            yield from [Pick("suspect", "a suspect", positions, len(faults), detail)] * bool(
+                positions
+            )
+            continue
+        spread = (n * (len(positions) - 1) // (_SUSPECTS - 1) for n in range(_SUSPECTS))
+        for n in dict.fromkeys(spread) if positions else ():
+            yield Pick("suspect", "a suspect", [positions[n]], 1, detail)
 
 
 def _around(
@@ -109,10 +116,19 @@ def _likely_together(count: int, total: int, size: int) -> int:
 
 
 def _size_of_last_batch(selection: Selection, sweep: Sweep) -> int:
-    """0 unless it is short. Ranks all get theirs at one step, which only a rehearsal can try."""
+    """0 unless it is short. With ranks, only one gets it here, and so only a size of 1 counts."""
     job, facts = selection.job, selection.job.facts
-    if process.real_world_size > 1 or facts.assumed or not job.loader._auto_collation:
+    if facts.assumed or not job.loader._auto_collation:
         return 0
+    if process.real_world_size > 1:
+        is_padded = facts.sampler == "DistributedSampler" and job.mixes and not facts.drop_last
+        rounded = (
+            math.floor
+            if values.attributes(samplers(job.loader)[-1]).get("drop_last")
+            else math.ceil
+        )
+        share = rounded((facts.length or 0) / process.real_world_size)
+        return int(is_padded and share % job.batch_size == 1 < job.batch_size)
     if selection.drawn is not None:
         is_whole = len(selection.drawn) == facts.epoch_batches
         last = len(selection.drawn[-1]) if is_whole and selection.drawn else 0

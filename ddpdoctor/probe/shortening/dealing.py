@@ -23,6 +23,7 @@ from ..loaders.tracked_loader import TrackedLoader
 from ..scan import batches, extremes
 from ..scan.assignment import Assignment
 from ..scan.range_sweep import RangeSweep
+from ..training.counters import counters
 
 # The first two show the job's own order, and an ordinary batch follows each that is dealt.
 _FIRST_TURN, _EVERY = 3, 2
@@ -36,8 +37,9 @@ class _Hand:
     is_shared: bool
     # By the number of a batch in the epoch: why this rank wants it.
     wanted: dict[int, Dealt] = field(default_factory=dict)
-    # By turn: the number of the batch that the job will be done with when it asks for that one.
-    done_at: dict[int, int] = field(default_factory=dict)
+    # By turn: the numbers of dealt batches that the job is not done with.
+    in_use: dict[int, int] = field(default_factory=dict)
+    forwards_before: int = 0
 
 
 _hands: dict[str, _Hand] = {}
@@ -116,11 +118,19 @@ def _of_all_ranks(hand: _Hand) -> list[int]:
     return []
 
 
+def _note_done(hand: _Hand, turn: int) -> None:
+    """A trainer or a wrapper fetches ahead, so a batch also needs its turn in the model."""
+    passes = counters.forwards - hand.forwards_before
+    for dealt_at in [n for n in hand.in_use if n < turn and n <= passes]:
+        process.emit(DealtEnded(hand.in_use.pop(dealt_at), "passed"))
+
+
 def batch_for(tracked: TrackedLoader, turn: int, epoch: int) -> tuple[Any, list[Any]] | None:
     """What the job is to get at this turn, in the place of its own batch; and its indexes."""
     hand, (slot, rest) = _hands.get(tracked.key), divmod(turn - _FIRST_TURN, _EVERY)
-    if hand is not None and turn in hand.done_at:
-        process.emit(DealtEnded(hand.done_at.pop(turn), "passed"))
+    if hand is not None:
+        hand.forwards_before = counters.forwards if turn == 1 else hand.forwards_before
+        _note_done(hand, turn)
     if hand is None or slot < 0 or rest or epoch > 1 or process.is_in_background():
         return None
     wishes = _of_all_ranks(hand)
@@ -137,8 +147,7 @@ def batch_for(tracked: TrackedLoader, turn: int, epoch: int) -> tuple[Any, list[
         for sample in record.samples:
             sample.files = made.files[indexes.index(sample.index)]
         process.emit(record)
-        # A library's wrapper fetches one batch ahead.
-        hand.done_at[turn + 1 + tracked.split_later] = record.number
+        hand.in_use[turn] = record.number
     return made.batch, indexes
 
 

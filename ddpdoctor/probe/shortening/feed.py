@@ -52,7 +52,7 @@ class Feed:
         # Of the batches that the loader has drawn and not yet delivered.
         self.indexes: deque[Any] = deque()
         self._first_batches: list[int] = []
-        self._pass, self._calls = Pass(tracked.key, self), 0
+        self._pass, self._calls = Pass(tracked.key, self, adapters.of(loader).is_grad_enabled()), 0
         self._outer_loops = len(loops.active)
         # An endless generator starts the next epoch at once, so ending a pass early is harmless.
         self._is_cycled = _is_in_endless_generator(sys._getframe())

@@ -17,6 +17,7 @@ from ...core.progress import progress
 from ...introspect import values
 from ...scan.dealer import dealer
 from ...scan.learning import Layer, Origin, learning
+from . import steps
 from .learning import reading
 from .stand_in import marks
 
@@ -91,8 +92,11 @@ def run(kernel: Call, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         origins = list(filter(None, map(_origin_of, inputs)))
         meets_model = any(getattr(tensor, "requires_grad", False) for tensor in inputs)
         if origins:
-            origin = max(origins, key=lambda each: each.number)
-            dealer.note_use(origin, meets_model)
+            # What several batches have gone into, as a count of their tokens, is the oldest's.
+            origin = min(origins, key=lambda each: each.number)
+            for loader in {each.loader for each in origins}:
+                own = (each for each in origins if each.loader == loader)
+                dealer.note_use(min(own, key=lambda each: each.number), meets_model)
         for lookup in _lookups_of(name, args):
             _note_lookup(name, args, lookup)
         if name == "slice" and not origins and not progress.is_past_finish:
@@ -122,13 +126,13 @@ def _watching() -> Iterator[None]:
             process.emit(NotExamined("the limits that the model sets", why, blocking=True))
 
 
-def _derived(name: str, args: tuple[Any, ...], latest: Origin) -> Origin:
+def _derived(name: str, args: tuple[Any, ...], oldest: Origin) -> Origin:
     """The origin of a kernel's result."""
     sources = args[0] if isinstance(args[0], (list, tuple)) else args[:1]
     sources = {"where": args[1:3], "copy": args[1::-1]}.get(name, sources)
-    kept = [o for o in map(_origin_of, sources) if o and o.paths and o[:2] == latest[:2]]
+    kept = [o for o in map(_origin_of, sources) if o and o.paths and o[:2] == oldest[:2]]
     if not kept or any(each.offset != kept[0].offset for each in kept):
-        return Origin(latest.loader, latest.number)
+        return Origin(oldest.loader, oldest.number)
     paths = frozenset().union(*(each.paths for each in kept))
     origin = kept[0]._replace(paths=paths, is_exact=all(each.is_exact for each in kept))
     if name in _KEEPING or (name == "copy" and _origin_of(args[0]) is None):
@@ -137,7 +141,7 @@ def _derived(name: str, args: tuple[Any, ...], latest: Origin) -> Origin:
         return origin._replace(is_exact=False)
     if name in _SHIFTS and len(args) == 2 and type(args[1]) is int:
         return origin._replace(offset=origin.offset + _SHIFTS[name] * args[1])
-    return Origin(latest.loader, latest.number)
+    return Origin(oldest.loader, oldest.number)
 
 
 def _note_lookup(name: str, args: tuple[Any, ...], lookup: _Lookup) -> None:
@@ -236,12 +240,26 @@ def _backward(real: Call, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _keep_weights(optimizer: Any, *details: Any) -> None:
-    """So that no batch that is tried spoils the model for the next."""
-    if progress.is_past_finish:
-        for parameter in reading.held_by(optimizer):
+def _keep_weights(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Before a step: clear its gradients, so that no batch spoils the model for the next."""
+
+    def clear() -> None:
+        for parameter in reading.held_by(optimizer) if progress.is_past_finish else ():
             if parameter.grad is not None:
                 parameter.grad.detach().zero_()
+
+    def cleared_after() -> Any:
+        loss = closure()
+        clear()
+        return loss
+
+    closure = steps.closure_among(args, kwargs)
+    if closure is None:
+        clear()
+        return None
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": cleared_after}
+    return (args[0], cleared_after, *args[2:]), kwargs
 
 
 def _watch(torch: Any) -> None:

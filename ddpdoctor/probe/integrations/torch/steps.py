@@ -19,8 +19,21 @@ def gradients_in_forward_pass(stack: list[Frame]) -> bool | None:
     return bool(sys.modules["torch"].is_grad_enabled()) if is_inside else None
 
 
+def closure_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Among the arguments of an optimizer's step, the first of which is the optimizer."""
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    return closure if callable(closure) else None
+
+
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A scan has to see the forward pass, which a closure makes inside the step."""
+    if process.plan.command != "scan-dataset" or closure_among(args, kwargs) is None:
+        first_step.on_step()
+
+
 def _stop_at_step(torch: Any) -> None:
-    sys.modules[_OPTIMIZERS].register_optimizer_step_pre_hook(lambda *_: first_step.on_step())
+    sys.modules[_OPTIMIZERS].register_optimizer_step_pre_hook(_before_step)
+    sys.modules[_OPTIMIZERS].register_optimizer_step_post_hook(lambda *_: first_step.on_step())
 
 
 def _stop_at_model(torch: Any) -> None:
