@@ -72,7 +72,9 @@ def _overlap(
         for ours, theirs in pairs[:_EXAMPLES]
     ]
     details = [("same", likeness), ("such as", "\n".join(examples))]
-    is_across_ranks = all(record.rank != record.training_rank for record in all_)
+    # Where the ranks have the same data, any one of them has scanned it for all.
+    has_own_splits = len(evidence.about(view, Fingerprinted)) > 1
+    is_across_ranks = has_own_splits and all(r.rank != r.training_rank for r in all_)
     if is_across_ranks:
         trainers = numbered("rank", {r.training_rank for r in all_ if r.rank == worst.rank})
         details.append(("ranks", f"rank {worst.rank} validates on what {trainers} trains on"))
