@@ -41,3 +41,13 @@ def test_sets_that_share_their_samples_on_purpose_or_only_a_file(job):
     result = job.script(loaders + STEP).scan()
     result.assert_passes()
     assert result.findings("split-overlap", "val_loader") == []
+
+
+def test_validation_data_that_is_built_after_a_look_at_the_training_data(job):
+    loaders = """
+    rows = torch.randn(300, 200)
+    train_loader = DataLoader(TensorDataset(rows[:250]), 10, shuffle=True)
+    print(next(iter(train_loader)))
+    val_loader = DataLoader(TensorDataset(rows[245:]), 10)
+    """
+    assert job.script(loaders + STEP).scan().finding("split-overlap")["evidence"]["count"] == 5

@@ -257,8 +257,9 @@ def has_loaders() -> bool:
     return bool(_of_this_process())
 
 
-def has_one_dataset() -> bool:
-    return len(_of_this_process()) == 1
+def has_other_data() -> bool:
+    """Whether the script has built more than one loader or dataset so far."""
+    return len(_of_this_process()) > 1 or bool(idle.datasets(_datasets_in_use()))
 
 
 def _on_backward() -> None:

@@ -21,8 +21,8 @@ class Assignment:
     mixes: bool
     # How many workers a stream is divided among. Positions then count as if they took turns.
     stream_workers: int = 1
-    # A second pass is only for the "limits", and a rehearsal only takes a "look" at the forms.
-    purpose: Literal["scan", "limits", "look"] = "scan"
+    # Going over it "again" is only for limits and fingerprints, and a "look" only for forms.
+    purpose: Literal["scan", "again", "look"] = "scan"
     limits: Sequence[Limit] = ()
     # The name under which fingerprints are left; empty if none are wanted.
     prints: str = ""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import array
 import json
+import math
 import os
 import posix
 import struct
 import zlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from ...evidence.job import NotExamined
 from ...protocol import fingerprints
@@ -20,7 +22,7 @@ from .assignment import Assignment, Findings
 
 # Larger files and arrays are sampled.
 _WHOLE_FILE, _PIECE, _PIECES = 16 << 10, 4 << 10, 4
-_WHOLE_ARRAY = 64 << 10
+_WHOLE_ARRAY, _CHANNELS = 64 << 10, 16
 # A smaller file may well equal another by chance, and is more often a label than the sample.
 _TELLING_FILE = 1 << 10
 _SMALL_SAMPLE = 512
@@ -48,7 +50,7 @@ def content_of(sample: Any) -> bytes:
     found = []
     for leaf in leaves:
         if (known := value_types.array_type(leaf)) is not None and leaf.ndim:
-            found.append(known.content(leaf, known.byte_size(leaf) // _WHOLE_ARRAY * 8 | 1))
+            found.append(known.content(_thinned(leaf, known.byte_size(leaf)), 1))
         elif (image := value_types.image_type(leaf)) is not None:
             found.append(image.content(leaf))
     if found:
@@ -57,6 +59,17 @@ def content_of(sample: Any) -> bytes:
     is_text = texts and len(leaves) - len(texts) < 8
     numbers = [values.plain_index(leaf) for leaf in leaves if not isinstance(leaf, (str, bytes))]
     return ascii(texts if is_text else numbers).encode()
+
+
+def _thinned(array: Any, size: int) -> Any:
+    """Every so many along its two longest axes, so that it is not copied whole."""
+    if size <= _WHOLE_ARRAY:
+        return array
+    shape = list(array.shape)
+    longest = sorted(range(len(shape)), key=shape.__getitem__)[-2:]
+    longest = [axis for axis in longest if shape[axis] > _CHANNELS] or longest
+    step = math.ceil((8 * size / _WHOLE_ARRAY) ** (1 / len(longest)))
+    return array[tuple(slice(None, None, step if n in longest else 1) for n in range(len(shape)))]
 
 
 def own_file(paths: Sequence[str]) -> tuple[str, bytes]:
@@ -87,8 +100,19 @@ def _pieces(descriptor: int, size: int) -> bytes:
     return b"".join([b"%d" % size, *(os.pread(descriptor, _PIECE, start) for start in starts)])
 
 
+class _Noted(NamedTuple):
+    position: int
+    content: bytes
+    read: list[str]
+    # Its fields that hold one integer each.
+    numbers: list[tuple[str, int]]
+
+
 class Printer:
-    """Writes each fingerprint at its sample's position, so loading one twice does no harm."""
+    """Writes each fingerprint at its sample's position, so loading one twice does no harm.
+
+    All that takes a system call waits for `flush`, where it is several times quicker.
+    """
 
     def __init__(self, job: Assignment) -> None:
         self._job, dataset = job, job.loader.dataset
@@ -102,65 +126,79 @@ class Printer:
         }
         self._is_plain = job.facts.stream or job.keys == range(len(job.keys))
         # Parts of one dataset share a row even where loading it gives other content each time.
-        is_part = leaf_datasets(dataset) != [dataset] or not self._is_plain
-        self._bases = {id(leaf): _digest_of(leaf) for leaf in leaf_datasets(dataset) if is_part}
+        leaves = leaf_datasets(dataset)
+        is_part = not job.facts.stream and not (self._is_plain and leaves[0] is dataset)
+        self._bases = {id(leaf): _digest_of(leaf) for leaf in leaves if is_part}
         self._classes: set[tuple[str, str, int]] = set()
+        self._noted: list[_Noted] = []
+        self._has_small_samples = self._has_failed = False
 
-    def note(self, position: int, sample: Any, read: list[str], found: Findings) -> None:
-        content, (path, source) = content_of(sample), own_file(read)
-        found.has_small_samples |= len(content) < _SMALL_SAMPLE
-        self._write(position, _print_of(content), source or self._row(position), found)
-        if path and len(self._classes) < _MOST_CLASS_NOTES:
-            self._note_class(sample, path, found)
-        if path or not self._is_plain:
-            self._name(range(position, position + 1), path, found)
+    def note(self, position: int, sample: Any, read: list[str]) -> None:
+        content = content_of(sample)
+        self._has_small_samples |= len(content) < _SMALL_SAMPLE
+        numbers = list(_single_integers(sample)) if read else []
+        self._noted.append(_Noted(position, _print_of(content), read, numbers))
 
-    def note_alike(self, positions: range, samples: list[Any], found: Findings) -> None:
+    def note_alike(self, positions: range, samples: list[Any]) -> None:
         """Many small ones of one form, which have opened no file."""
         contents = _contents_of_alike(samples)
-        found.has_small_samples |= len(contents[0]) < _SMALL_SAMPLE
+        self._has_small_samples |= len(contents[0]) < _SMALL_SAMPLE
         prints = array.array("I", bytes(fingerprints.WIDTH * len(contents)))
         prints[::2] = array.array("I", map(zlib.crc32, contents))
         prints[1::2] = array.array("I", map(zlib.adler32, contents))
-        rows = b"".join(map(self._row, positions)) if self._bases else b""
-        self._write(positions.start, prints.tobytes(), rows, found)
+        self._write("content", positions.start, prints.tobytes())
+        if self._bases:
+            self._write("source", positions.start, b"".join(map(self._row, positions)))
         if not self._is_plain:
-            self._name(positions, "", found)
+            self._name([(position, "") for position in positions])
+
+    def flush(self, found: Findings) -> None:
+        noted, self._noted = self._noted, []
+        here, sources, named = os.getcwd() if noted else "", {}, []
+        for position, _, read, numbers in noted:
+            path, source = own_file(read)
+            path = path and os.path.normpath(os.path.join(here, path))
+            sources[position] = source or self._row(position)
+            named += [(position, path)] * bool(path or not self._is_plain)
+            folder = os.path.basename(os.path.dirname(path))
+            if path and len(self._classes) < _MOST_CLASS_NOTES:
+                found.classes |= {(step, folder, n) for step, n in numbers} - self._classes
+        self._classes |= found.classes
+        for _, run in groupby(enumerate(noted), lambda pair: pair[1].position - pair[0]):
+            together = [each for _, each in run]
+            start = together[0].position
+            self._write("content", start, b"".join(each.content for each in together))
+            self._write("source", start, b"".join(sources[each.position] for each in together))
+        self._name(named)
+        found.has_small_samples, found.lacks_prints = self._has_small_samples, self._has_failed
 
     def _row(self, position: int) -> bytes:
-        if not self._bases or self._job.facts.stream:
-            return b""
+        if not self._bases:
+            return bytes(fingerprints.WIDTH)
         leaf, index = innermost(self._job.loader.dataset, self._index(position))
         return _print_of(ascii((self._bases.get(id(leaf)), index)).encode())
 
     def _index(self, position: int) -> Any:
         return values.plain_index(self._job.keys[position])
 
-    def _write(self, position: int, content: bytes, source: bytes, found: Findings) -> None:
+    def _name(self, named: list[tuple[int, str]]) -> None:
+        wanted = [(p, self._index(p), path) for p, path in named if p < fingerprints.NAMED_BELOW]
+        self._write("names", 0, "".join(json.dumps(line) + "\n" for line in wanted).encode())
+
+    def _write(self, part: str, position: int, data: bytes) -> None:
+        """The names are appended, whatever the position."""
         try:
-            os.pwrite(self._files["content"], content, position * fingerprints.WIDTH)
-            if source:
-                os.pwrite(self._files["source"], source, position * fingerprints.WIDTH)
+            if any(data):
+                os.pwrite(self._files[part], data, position * fingerprints.WIDTH)
         except OSError:
-            found.lacks_prints = True
+            self._has_failed = True
 
-    def _name(self, positions: range, path: str, found: Findings) -> None:
-        if positions.start < fingerprints.NAMED_BELOW:
-            name = path and os.path.abspath(path)
-            lines = "".join(json.dumps([p, self._index(p), name]) + "\n" for p in positions)
-            try:
-                os.write(self._files["names"], lines.encode())
-            except OSError:
-                found.lacks_prints = True
 
-    def _note_class(self, sample: Any, path: str, found: Findings) -> None:
-        folder = os.path.basename(os.path.dirname(os.path.abspath(path)))
-        for step, part in values.parts(sample, 16) or ():
-            is_one = values.is_array(part) and not part.ndim and "int" in str(part.dtype)
-            if is_one or values.number_type(part) is int:
-                entry = (step, folder, int(part))
-                found.classes.update({entry} - self._classes)
-                self._classes.add(entry)
+def _single_integers(sample: Any) -> Iterator[tuple[str, int]]:
+    for step, part in values.parts(sample, 16) or ():
+        is_one = values.is_array(part) and not part.ndim and "int" in str(part.dtype)
+        if is_one or values.number_type(part) is int:
+            yield step, int(part)
 
 
 def _digest_of(dataset: Any) -> int:

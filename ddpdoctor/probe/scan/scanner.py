@@ -52,6 +52,8 @@ class Scanner:
         self._stream: Any = None
         self._printer: Printer | None = None
         self._files_read = 0
+        # Spent on fingerprints and limits, which is no reason to call the samples slow.
+        self._own_seconds = 0.0
 
     def serve(self, number: int, of: int) -> None:
         leave = os._exit
@@ -129,6 +131,10 @@ class Scanner:
 
     def _send_findings(self, message: str, stop: int) -> None:
         self._heartbeat.beat(heartbeat.IDLE)
+        if self._printer is not None:
+            events.file_read.remove(self._note_file)  # it reads some, and for no sample
+            self._printer.flush(self._found)
+            events.file_read.add(self._note_file)
         found, self._found = self._found, Findings(stop)
         found.stop = stop
         self._pipe.send((message, found))
@@ -160,12 +166,15 @@ class Scanner:
             self._send(position, "nonfinite", partial(Failure, value, path), f"{value} in {path}")
         if classes and (wrong := labels.fault(classes)) is not None:
             self._send(position, "label", lambda: wrong)
+        began = time.perf_counter()
         if self._printer is not None:
             read = self._heartbeat.files() if self._files_read > files_before else []
-            with values.unobserved():
-                self._printer.note(position, sample, read, self._found)
+            # A sample of a library's own class may refuse to be looked into.
+            with contextlib.suppress(Exception), values.unobserved():
+                self._printer.note(position, sample, read)
         for breach in self._limits.of_sample(position, sample):
             self._note_breach(position, breach)
+        self._own_seconds += time.perf_counter() - began
         return sample
 
     def _note_breach(self, position: int, breach: Breach) -> None:
@@ -193,7 +202,7 @@ class Scanner:
             self._note_breach(position, breach)
 
     def _load_carefully(self, positions: Sequence[int], singly: bool = False) -> None:
-        started, files_before = time.perf_counter(), self._files_read
+        started, files_before = time.perf_counter() - self._own_seconds, self._files_read
         keeps = not self._job.facts.default_collate and not singly
         good, samples, sample = [], [], None
         for position in positions:
@@ -205,7 +214,9 @@ class Scanner:
                 samples += [sample] * keeps
                 if singly and not self._job.facts.default_collate:
                     self._collator.try_alone(position)
-        is_fast = time.perf_counter() - started < _QUICK_SECONDS * len(positions)
+        is_fast = time.perf_counter() - self._own_seconds - started < _QUICK_SECONDS * len(
+            positions
+        )
         is_plain = len(good) == len(positions) and not process.plan.num_classes
         # Only a careful load shows which file is whose.
         is_plain &= self._printer is None or self._files_read - files_before < len(positions)
@@ -251,14 +262,14 @@ class Scanner:
             if uniform.is_uniform(samples):
                 self._found.forms.setdefault(self._signer.sign(samples[0]), []).extend(positions)
                 if self._printer is not None:
-                    self._printer.note_alike(positions, samples, self._found)
+                    self._printer.note_alike(positions, samples)
                 return True
             signatures = [self._signer.sign(sample) for sample in samples]
             if not self._signer.suspicious:
                 for position, signature, sample in zip(positions, signatures, samples):
                     self._found.forms.setdefault(signature, []).append(position)
                     if self._printer is not None:
-                        self._printer.note(position, sample, [], self._found)
+                        self._printer.note(position, sample, [])
                 return True
         return False
 

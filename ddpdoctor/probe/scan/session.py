@@ -91,7 +91,7 @@ def _on_stopping(reason: FinishReason) -> None:
             _deal_later(selection, _scan(tracked, selection))
     for tracked, selection in _scanned_early.items():
         with capture.examining(tracked):
-            _deal_later(selection, _scan_for_limits(tracked, selection))
+            _deal_later(selection, _scan_again(tracked, selection))
 
 
 def _deal_later(selection: Selection, sweep: Sweep | None) -> None:
@@ -163,22 +163,25 @@ def _scan_once(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
     _names[facts.name] += 1
     name = facts.name + "'" * (_names[facts.name] - 1)
     name += "" if process.claim(f"first-scan-{facts.key}") else f" on rank {process.rank}"
-    if facts.framework and not (_teachers and capture.has_one_dataset()):
+    if facts.framework and capture.has_other_data():
         job.prints = fingerprints.name_for(job)
     sweep = _sweep(selection, _limits_for(facts), name)
     _scanned[identity] = (tracked, sweep)
     return sweep
 
 
-def _scan_for_limits(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
-    """A second pass, where the script took batches before it had built its model."""
+def _scan_again(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
+    """Where the script took batches before it had built its model, or its other datasets."""
     learnt, first = _limits_for(selection.job.facts), _scanned[_identity(selection.job)][1]
-    if not learnt.limits or (process.plan.launch and process.plan.launch.rank):
+    is_compared = first.facts is tracked.facts and not selection.job.prints
+    is_compared = is_compared and capture.has_other_data()
+    if not (learnt.limits or is_compared) or (process.plan.launch and process.plan.launch.rank):
         return first
-    selection.job = replace(selection.job, purpose="limits", prints="")
+    prints = fingerprints.name_for(selection.job) if is_compared else ""
+    selection.job = replace(selection.job, purpose="again", prints=prints)
     sweep = _sweep(selection, learnt, "")
     if first.is_whole and not sweep.is_whole:
-        what = f"whether all samples of {tracked.name} keep to the model's limits"
+        what = f"some samples of {tracked.name}, against the model and the other datasets"
         process.emit(NotExamined(what, "a second pass for that was cut short", blocking=True))
     return sweep
 

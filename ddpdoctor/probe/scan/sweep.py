@@ -75,11 +75,6 @@ class Sweep(abc.ABC):
 
     def _conclude(self, ended: ScanEnded) -> None:
         self.is_whole, job = not ended.cut_short, self._job
-        if not self._is_the_scan:
-            return
-        if process.plan.num_classes and not self._label_fields and ended.done > ended.resumed:
-            why = "no field is the second of a pair, or is named like a label and holds integers"
-            process.emit(NotExamined(f"the labels of {self.facts.name}", why))
         if job.prints and ended.done:
             is_whole = not (self._lacks_prints or ended.resumed or ended.nodes > 1)
             is_whole &= not process.plan.shard
@@ -87,6 +82,11 @@ class Sweep(abc.ABC):
             process.emit(Fingerprinted(self.facts.key, *facts))
             if found := classes.record(self.facts.key, job.loader.dataset, self.results.classes):
                 process.emit(found)
+        if not self._is_the_scan:
+            return
+        if process.plan.num_classes and not self._label_fields and ended.done > ended.resumed:
+            why = "no field is the second of a pair, or is named like a label and holds integers"
+            process.emit(NotExamined(f"the labels of {self.facts.name}", why))
         process.emit(ended)
 
     def _tick(self) -> bool:
