@@ -30,9 +30,10 @@ def trials(evidence: Evidence) -> list[Tried]:
         later = (e for e in evidence.of(DealtEnded) if e.time >= dealt.time or not e.time)
         return next((e for e in later if (e.pid, e.number) == (dealt.pid, dealt.number)), None)
 
-    # A rehearsal that was run again has dealt again.
-    latest = max((dealt.attempt for dealt in evidence.of(Dealt)), default=0)
-    return [Tried(d, ending_of(d)) for d in evidence.of(Dealt) if d.attempt == latest]
+    # A scan stands, while a rehearsal that is run again deals again.
+    is_scan = evidence.command == "scan-dataset"
+    current = [d for d in evidence.of(Dealt) if is_scan or d.attempt == evidence.end.attempt]
+    return [Tried(dealt, ending_of(dealt)) for dealt in current]
 
 
 def passed_anyway(evidence: Evidence) -> set[str]:

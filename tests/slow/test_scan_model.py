@@ -222,6 +222,18 @@ def test_what_fails_after_the_first_step_whatever_the_batch_is_not_the_scans(job
     assert "extreme batches" in result.not_examined
 
 
+def test_a_loop_that_counts_on_the_length_of_a_short_epoch(job):
+    text = """
+        loader = DataLoader(Made(lambda i: row(tokens(i)), 8), 4, collate_fn=pad)
+        losses, steps = torch.zeros(len(loader)), iter(range(99))
+        def loss(model, batch):
+            losses[next(steps)] = 0
+            return spelling(model, batch)
+        train(loader, Speller(), loss)
+        """
+    scan(job, text).assert_passes()
+
+
 def test_data_that_is_closed_when_a_script_ends_without_training(job):
     scan(
         job,

@@ -261,6 +261,22 @@ def is_in_loop(path: str, line: int) -> bool:
     return _innermost(statement_at(path, line)[0], (ast.For, ast.While), line) is not None
 
 
+def _leaves(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return ast.unparse(node.func).endswith(("exit", "quit"))
+    return isinstance(node, (ast.Break, ast.Return, ast.Raise))
+
+
+@functools.cache
+def is_plain_loop(path: str, line: int) -> bool:
+    """Whether the line begins a `for` that has no way out but the end of what it runs over."""
+    loop = statement_at(path, line)[1]
+    if not isinstance(loop, ast.For):
+        return False
+    is_bounded = any(name in ast.unparse(loop.iter) for name in ("zip(", "islice("))
+    return not is_bounded and not any(map(_leaves, ast.walk(loop)))
+
+
 def is_in_endless_loop(path: str, line: int) -> bool:
     scope = statement_at(path, line)[0]
     around = [n for n in ast.walk(scope) if isinstance(n, (ast.While, ast.For))]

@@ -230,6 +230,12 @@ def describe(tracked: TrackedLoader) -> Loader:
     )
 
 
+def is_read_to_its_end(facts: Loader) -> bool:
+    """Whether the line that asks for batches now is sure to come to the epoch's last."""
+    place = frames.caller()
+    return facts.is_read_by_trainer or bool(place and source.is_plain_loop(place.file, place.line))
+
+
 def _is_called_by_trainer() -> bool:
     """A trainer's loop has asked for batches, with no line of the user's in between."""
     inside = itertools.takewhile(lambda frame: not frame.user, frames.stack()[::-1])

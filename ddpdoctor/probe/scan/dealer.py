@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import ast
 from collections import Counter, deque
 from typing import Any
 
 from ...evidence.base import Failure
 from ...evidence.extremes import DealingBegan, DealingEnded, Dealt, DealtEnded
-from ..core import attribution, frames
+from ..core import attribution
 from ..core.process import process
 from ..core.progress import progress
-from ..introspect import source
 from ..lifecycle import stopping
-from ..loaders.tracked_loader import TrackedLoader
+from ..loaders.tracked_loader import TrackedLoader, is_read_to_its_end
 from . import fields, parcels
 from .learning import FOLLOWERS, Origin, learning
 from .trials import Trial
@@ -39,7 +37,7 @@ class Dealer:
         # The origin of the batch that is being tried.
         self._in_flight: Origin | None = None
         self._is_touched = self._is_dealing = self._has_struck = False
-        self._are_losses_finite, self._detail, self._extreme = True, "", ""
+        self._are_losses_finite, self._only_model_counts, self._detail = True, False, ""
         self._ordinary_steps_due = self._passes_without_batch = 0
         self._deadline = 0.0
 
@@ -52,13 +50,13 @@ class Dealer:
         if progress.is_past_finish and key not in self._ahead:
             return batch
         if progress.is_past_finish:
-            batch = self._deal(key, batch)
+            batch = self._deal(key, batch, tracked.epoch_length)
         else:
             learning.note_batch(
                 key, fields.arrays(tracked.batches[0], count), facts.batch_size or 0
             )
             self._without_gradients.update([key] * facts.without_grad)
-            self._is_read_to_its_end[key] = facts.is_read_by_trainer or _is_in_plain_loop()
+            self._is_read_to_its_end[key] = is_read_to_its_end(facts)
         for path, array in fields.arrays(batch, count):
             FOLLOWERS.emit(array, Origin(key, self._served[key], frozenset([path])))
         return batch
@@ -117,7 +115,7 @@ class Dealer:
             process.emit(DealingBegan(len(self._waiting)))
             stopping.let_all_go_on()
 
-    def _deal(self, key: str, ordinary: Any) -> Any:
+    def _deal(self, key: str, ordinary: Any, epoch_length: int | None) -> Any:
         self._passes_without_batch, dealt = 0, self._in_flight
         if dealt is not None and dealt.loader == key and not self._ahead[key]:
             self._conclude(DealtEnded(dealt.number, "passed"))
@@ -126,7 +124,11 @@ class Dealer:
             return ordinary
         trial = self._waiting.popleft()
         self._in_flight, self._is_touched = Origin(key, self._served[key]), not self._ahead[key]
-        self._detail, self._extreme = _topic(trial.record), trial.record.extreme
+        self._detail = _topic(trial.record)
+        # The job's loop is not made for a step beyond its epoch, or for one rank's short batch.
+        is_beyond = self._served[key] > (epoch_length or self._served[key])
+        is_alone = trial.record.extreme == "last" and process.world_size > 1
+        self._only_model_counts = is_beyond or is_alone
         trial.record.number = self._served[key]
         trial.record.is_certain = trial.record.extreme != "last" or self._is_read_to_its_end[key]
         process.emit(trial.record)
@@ -170,9 +172,9 @@ class Dealer:
             failure = attribution.failure_of(error)
             # The other ranks have ordinary batches, where in the job they may have its like.
             is_among_ranks = any("/distributed/" in frame.file for frame in failure.frames[-2:])
-            if self._extreme == "last" and process.world_size > 1:
-                is_among_ranks |= all(frame.function != "_call_impl" for frame in failure.frames)
-            if not failure.attribution and not is_among_ranks:
+            is_in_model = any(frame.function == "_call_impl" for frame in failure.frames)
+            is_ours = failure.attribution or (self._only_model_counts and not is_in_model)
+            if not (is_ours or is_among_ranks):
                 self._conclude(DealtEnded(dealt.number, "failed", failure))
         if self._is_dealing or process.world_size > 1:
             process.emit(DealingEnded(True, len(self._waiting) + bool(self._in_flight)))
@@ -180,22 +182,6 @@ class Dealer:
 
 def _topic(dealt: Dealt) -> str:
     return dealt.detail and f"{dealt.loader} {dealt.detail}"
-
-
-def _leaves(node: ast.AST) -> bool:
-    if isinstance(node, ast.Call):
-        return ast.unparse(node.func).endswith(("exit", "quit"))
-    return isinstance(node, (ast.Break, ast.Return, ast.Raise))
-
-
-def _is_in_plain_loop() -> bool:
-    """Whether the job asks for its batches in a `for` that has no other way out."""
-    place = frames.caller()
-    loop = source.statement_at(place.file, place.line)[1] if place else None
-    if not isinstance(loop, ast.For):
-        return False
-    is_bounded = any(name in ast.unparse(loop.iter) for name in ("zip(", "islice("))
-    return not is_bounded and not any(map(_leaves, ast.walk(loop)))
 
 
 dealer = Dealer()

@@ -19,7 +19,7 @@ from ...evidence.units import counted
 from ..core.process import process
 from ..introspect import values
 from ..loaders import adapters, capture, sampling
-from ..loaders.tracked_loader import TrackedLoader
+from ..loaders.tracked_loader import TrackedLoader, is_read_to_its_end
 from ..scan import batches, extremes
 from ..scan.assignment import Assignment
 from ..scan.range_sweep import RangeSweep
@@ -74,12 +74,8 @@ def _want_last_batch(hand: _Hand, tracked: TrackedLoader) -> None:
     """Only if the real job's ranks have one like it."""
     is_real = process.world_size == process.real_world_size and not process.plan.side_run
     is_whole = len(hand.drawn) == tracked.epoch_length
-    if (
-        is_real
-        and is_whole
-        and process.plan.deals_last
-        and len(hand.drawn[-1]) == 1 < len(hand.drawn[0])
-    ):
+    is_met = is_real and is_whole and is_read_to_its_end(hand.job.facts)
+    if is_met and process.plan.deals_last and len(hand.drawn[-1]) == 1 < len(hand.drawn[0]):
         text = "the epoch's last batch, of 1"
         hand.wanted[len(hand.drawn) - 1] = Dealt(tracked.key, 0, "last", text, [])
 
@@ -92,6 +88,8 @@ def _want_extremes(hand: _Hand) -> None:
     numbers = [number for number, batch in enumerate(hand.drawn) for _ in batch]
     bad = sweep.unusable()
     spoilt = {numbers[position] for position in bad}
+    if len(hand.drawn[-1]) < (job.facts.batch_size or 0):
+        spoilt.add(numbers[-1])  # no step of the job's follows a short batch
     if bad:
         what = (
             f"{counted(len(bad), 'sample')} of {job.facts.name} that failed in a look at its data"
