@@ -95,6 +95,7 @@ def _overlap(
         {"count": worst.count, "total": worst.total, "training": training.name, "same": likeness},
         [entry_of(ours, training_index=theirs.index) for ours, theirs in pairs],
         loader=view.name,
+        cause=f"{view.facts.place} {training.name}",
         weight=worst.count,
     )
 

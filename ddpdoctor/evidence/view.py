@@ -204,6 +204,8 @@ class Evidence:
         if self.trains_on(loader):
             return False
         is_plain = not (facts.shuffled or facts.is_idle or facts.iterated)
+        # That says something only in a job that shuffles what it trains on.
+        is_plain = is_plain and any(v.facts.shuffled and self.trains_on(v) for v in self.loaders)
         return (
             is_plain
             or (facts.without_grad and facts.iterated)

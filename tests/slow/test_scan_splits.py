@@ -51,3 +51,14 @@ def test_validation_data_that_is_built_after_a_look_at_the_training_data(job):
     val_loader = DataLoader(TensorDataset(rows[245:]), 10)
     """
     assert job.script(loaders + STEP).scan().finding("split-overlap")["evidence"]["count"] == 5
+
+
+def test_further_sources_of_training_data_are_no_validation(job):
+    loaders = """
+    rows = torch.randn(100, 200)
+    sources = [DataLoader(TensorDataset(rows[start : start + 50]), 10) for start in (0, 20, 40)]
+    train_loader = sources[0]
+    """
+    result = job.script(loaders + STEP).scan()
+    result.assert_passes()
+    assert result.findings("split-overlap") == []
