@@ -95,8 +95,7 @@ def outside_the_allocator() -> int:
     return total - free - torch.cuda.memory_reserved()
 
 
-def measure(setup: Setup) -> dict[str, Any]:
-    bare_context = outside_the_allocator()
+def train(setup: Setup) -> torch.optim.Optimizer:
     with torch.device("cuda"):
         model, loss = build(setup)
     optimizer = OPTIMIZERS[setup.optimizer](model.train().parameters())
@@ -109,9 +108,15 @@ def measure(setup: Setup) -> dict[str, Any]:
         value.backward()
         optimizer.step()
         torch.cuda.synchronize()
+    return optimizer
+
+
+def measure(setup: Setup) -> dict[str, Any]:
+    bare_context = outside_the_allocator()
+    optimizer = train(setup)
     return {
         **asdict(setup),
-        "parameters": sum(weight.numel() for weight in model.parameters()),
+        "parameters": sum(weight.numel() for weight in optimizer.param_groups[0]["params"]),
         "max_allocated_bytes": torch.cuda.max_memory_allocated(),
         "max_reserved_bytes": torch.cuda.max_memory_reserved(),
         "allocated_after_step_bytes": torch.cuda.memory_allocated(),
@@ -142,7 +147,11 @@ def in_new_process(function: Callable[..., dict[str, Any]], *arguments: Setup) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path(__file__).with_suffix(".json"))
-    output = parser.parse_args().output
+    parser.add_argument("--train", type=int, metavar="N", help="only run setup N, for a forecast")
+    options = parser.parse_args()
+    if options.train is not None:
+        train(SETUPS[options.train])
+        return
     report = {"machine": in_new_process(describe_machine), "peaks": []}
     for setup in SETUPS:
         try:
@@ -150,7 +159,7 @@ def main() -> None:
         except torch.OutOfMemoryError:
             report["peaks"].append({**asdict(setup), "out_of_memory": True})
         print(report["peaks"][-1], flush=True)
-        output.write_text(json.dumps(report, indent=2) + "\n")
+        options.output.write_text(json.dumps(report, indent=2) + "\n")
 
 
 if __name__ == "__main__":

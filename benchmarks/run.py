@@ -181,11 +181,19 @@ def resnet(rounds: int) -> Iterator[Row]:
     yield "ResNet-50 at batch 256", f"{seconds:.0f} s", seconds <= 120 and has_ended_and_saved()
 
 
+H100_PEAKS = json.loads(Path(__file__).with_name("memory_peaks.json").read_text())["peaks"]
+
+
 def forecast(rounds: int) -> Iterator[Row]:
     for setup, measured in PEAKS.items():
         run(rehearsal(LIBRARIES, "forecasts.py", "--", *map(str, setup)))
         share = last_report()["device_memory"]["peak_bytes"] / measured
         yield f"forecast, {setup}", f"{share:.3f} of a real GPU's peak", abs(share - 1) <= 0.1
+    for number, peak in enumerate(H100_PEAKS):
+        run(rehearsal(LIBRARIES, "memory_peaks.py", "--", "--train", str(number)))
+        share = last_report()["device_memory"]["peak_bytes"] / peak["max_allocated_bytes"]
+        name = ", ".join(f"{key} {value}" for key, value in list(peak.items())[:7])
+        yield f"forecast, {name}", f"{share:.3f} of an H100's peak", abs(share - 1) <= 0.1
 
 
 def main() -> int:
