@@ -33,6 +33,27 @@ def test_a_batch_of_zero(job):
     assert (result.status, result.alarms()) == (1, ["launch-config"])
 
 
+def test_made_up_peers_leave_no_result_unwritten(job):
+    result = rehearse(
+        job,
+        """
+        from torch.distributed import _functional_collectives as functional
+        whole = torch.ones(ranks)
+        part, exchanged = torch.full((1,), torch.nan), whole * torch.nan
+        dist.reduce_scatter_tensor(part, whole)
+        dist.all_to_all_single(exchanged, whole)
+        returned = functional.reduce_scatter_tensor(whole, "sum", 0, dist.group.WORLD)
+        assert all(0 <= each.min() <= each.max() <= ranks for each in (part, exchanged, returned))
+        train()
+        """,
+    )
+    result.assert_passes()
+    assert (
+        "up to two steps" in result.report["run"]["real size"]
+        and "raised" not in result.not_examined
+    )
+
+
 def test_the_last_rank_gets_what_the_first_sends_and_writes(job):
     result = rehearse(
         job,

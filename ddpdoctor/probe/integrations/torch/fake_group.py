@@ -31,6 +31,15 @@ _FROM_THE_OTHERS = (
     "all_gather_object gather gather_object scatter reduce_scatter reduce_scatter_tensor "
     "reduce_scatter_single all_to_all all_to_all_single recv irecv recv_object_list"
 )
+# By call, the arguments that take its result. Before torch 2.13, the fake group may not write them.
+_RECEIVING = {
+    "gather": "gather_list",
+    "scatter": "tensor",
+    "reduce_scatter": "output",
+    "reduce_scatter_tensor": "output",
+    "all_to_all": "output_tensor_list",
+    "all_to_all_single": "output",
+}
 _ASKING_THE_GROUP = (
     "/distributed/distributed_c10d.py",
     "/distributed/_functional_collectives.py",
@@ -99,7 +108,32 @@ def _answer(kind: str, arguments: dict[str, Any], group: Any) -> bool:
             arguments["tensor"].detach().mul_(len(members))
     elif kind in ("recv", "irecv"):
         arguments["tensor"].detach().zero_()
+    elif kind in _RECEIVING and _leaves_results_unwritten():
+        _zero(arguments[_RECEIVING[kind]])
     return kind == "monitored_barrier" or (kind in _FROM_ONE_RANK and "object" in kind)
+
+
+@functools.cache
+def _leaves_results_unwritten() -> bool:
+    """Then they hold whatever was in that memory, which may be NaN."""
+    torch = sys.modules["torch"]
+    group, result = torch.distributed.group.WORLD, torch.zeros(1, device="cpu")
+    group._reduce_scatter_base(result, torch.ones(group.size(), device="cpu"))
+    return not result.item()
+
+
+def _zero(results: Any) -> None:
+    for tensor in results if isinstance(results, (list, tuple)) else [results]:
+        if tensor is not None:
+            tensor.detach().zero_()
+
+
+def _with_defined_result(real: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """For the functional collectives, which DTensor uses."""
+    result = real(*args, **kwargs)
+    if process.plan.makes_up_peers and _leaves_results_unwritten():
+        _zero(result)
+    return result
 
 
 def _is_torchs_own_call() -> bool:
@@ -179,6 +213,10 @@ PATCHES = [
     *(
         replace(_C10D, kind, functools.partial(_answering, kind))
         for kind in (*_WITHOUT_ANSWER, *_FROM_ONE_RANK, *_FROM_THE_OTHERS.split())
+    ),
+    *(
+        wrap("torch.distributed._functional_collectives", name, _with_defined_result)
+        for name in ("reduce_scatter_tensor", "all_to_all_single")
     ),
     wrap("torch.distributed.checkpoint.default_planner", "_validate_global_plan", _accept_plan),
 ]
