@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from ddpdoctor.evidence.base import Failure
 from ddpdoctor.evidence.job import Crash
 from ddpdoctor.evidence.messages import abridged
 from ddpdoctor.evidence.view import Evidence
@@ -16,6 +17,9 @@ from .known_errors import with_cause
 
 _TAIL_LINES = 8
 _TRACEBACK = re.compile(r"^(\[rank\d+\]: )?(Traceback \(most recent|Fatal Python error)", re.M)
+# What the C++ runtime prints of an exception that nothing caught, and the frames that torch adds.
+_UNCAUGHT = re.compile(r"terminate called after throwing an instance of '(.+)'\s+what\(\): +(.+)")
+_NATIVE_FRAME = re.compile(r"frame #\d+: ")
 
 
 @check("script-crash", is_symptom=True)
@@ -33,7 +37,9 @@ def script_crash(evidence: Evidence) -> Iterator[Finding]:
         details = stack_details(failure.frames)
         if len(failure.headline) > 120 or "\n" in failure.message.strip():
             details.insert(0, ("error", message_text(failure)))
-        tail = _tail(evidence.end.output, crash)
+        thrown = _thrown_in_native_code(evidence.end.output, crash)
+        tail = "" if thrown else _tail(evidence.end.output, crash)
+        details += [("thrown", thrown.headline)] if thrown else []
         details += [("output", tail)] if tail else []
         finding = Finding(
             "error" if crash.main else "warning",
@@ -46,7 +52,14 @@ def script_crash(evidence: Evidence) -> Iterator[Finding]:
             explains=[crash.id],
             simulated=failure.simulated,
         )
-        yield naming_dealt_batch(evidence, with_cause(finding, failure), crash.time, crash.pid)
+        finding = with_cause(finding, thrown or failure)
+        yield naming_dealt_batch(evidence, finding, crash.time, crash.pid)
+
+
+def _thrown_in_native_code(output: str, crash: Crash) -> Failure | None:
+    """After a device-side assert, a destructor often meets the error before Python does."""
+    found = _UNCAUGHT.search(output) if crash.failure.type == "SIGABRT" else None
+    return found and Failure(found[1], found[2].strip(), crash.failure.frames)
 
 
 def _tail(output: str, crash: Crash) -> str:
@@ -54,7 +67,8 @@ def _tail(output: str, crash: Crash) -> str:
     tracebacks = list(_TRACEBACK.finditer(output)) if crash.failure.frames else []
     before = output[: tracebacks[0].start()] if tracebacks else output
     lines = [line.rpartition("\r")[2] for line in before.replace("\r\n", "\n").split("\n")]
-    return "\n".join([line[:200] for line in lines if line.strip()][-_TAIL_LINES:])
+    lines = [line[:200] for line in lines if line.strip() and not _NATIVE_FRAME.match(line)]
+    return "\n".join(lines[-_TAIL_LINES:])
 
 
 def _fix(crash: Crash) -> Fix:

@@ -56,6 +56,15 @@ class TestScriptCrash(CheckExamples):
         self.assert_found(run, "error", MODEL, words)
         assert blocking(run.diagnose()) == [("the script from train.py:34 on", "it crashed there")]
 
+    def test_finds_the_error_behind_an_abort(self):
+        run = Run().add(crash("SIGABRT", "Aborted", kind="signal"))
+        run.end.output = (
+            "terminate called after throwing an instance of 'c10::AcceleratorError'\n"
+            "  what():  CUDA error: device-side assert triggered\nframe #0: _start + 0x25\n"
+        )
+        words = "c10::AcceleratorError: CUDA error: device-side assert", "index out of range"
+        assert "frame #" not in str(self.assert_found(run, "error", MODEL, *words).details)
+
     def test_finds_only_the_rank_that_failed_first(self):
         run = Run(ranks=2).add(crash(), rank=1)
         run.add(crash("RuntimeError", "Connection closed by peer", at=line(36)))
