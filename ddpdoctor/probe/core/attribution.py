@@ -11,8 +11,10 @@ from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 
 from ...evidence.base import Attribution, Cause, Failure
+from ...evidence.job import NotExamined
 from ...protocol.stacks import OWN_FOLDER
 from . import frames, patching
+from .process import process
 from .progress import progress
 from .registry import Event
 
@@ -85,6 +87,16 @@ def our_own_work() -> Iterator[None]:
     except Exception as error:
         setattr(error, _MARK, internal_error(error))
         raise
+
+
+@contextlib.contextmanager
+def as_gap_if_failing(what: str) -> Iterator[None]:
+    """For watching that the job can do without. It goes on, and the run is incomplete."""
+    try:
+        yield
+    except Exception as error:
+        if process.claim(f"failed-{what}"):
+            process.emit(NotExamined(what, internal_error(error).text, blocking=True))
 
 
 def claim_unless_from(error: Exception, relays: Iterable[Callable[..., object]]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from ...evidence.base import Failure
 from ..core.process import process
 from ..introspect import value_types, values
+from .limits import numbers_outside
 
 _NAMED = re.compile(r"label|target|class|categor|mask|seg|^(y|gt|cls)(_|$)", re.I)
 _NOT_CLASSES = re.compile(
@@ -38,8 +39,7 @@ def _numbers(leaf: Any) -> list[int] | None:
     ends = [int(leaf.min()), int(leaf.max())] if values.byte_size(leaf) else []
     if not any(map(_is_outside, ends)):
         return ends
-    outside = leaf[(leaf < 0) | (leaf > min(process.plan.num_classes or 0, ends[1] + 1) - 1)]
-    return sorted(set(outside.reshape(-1).tolist()))
+    return numbers_outside(leaf, 0, (process.plan.num_classes or 0) - 1)
 
 
 def _is_outside(number: int) -> bool:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...evidence.extremes import Limit, Side
+from ...evidence.job import NotExamined
 from ...protocol import heartbeat
+from ..core import frames
+from ..core.process import process
 from ..introspect import values
 from . import fields
 from .assignment import Assignment
@@ -77,15 +81,23 @@ class LimitCheck:
 def breaches(limits: Sequence[Limit], data: Any, is_batch: bool) -> list[Breach]:
     """Of a batch; or of a sample whose fields would only be stacked."""
     found = {}
-    # A field may have another form than in the first batch, which the shape counts report.
-    with contextlib.suppress(Exception), values.unobserved():
-        found = {
-            limit.detail(side): Breach(limit.detail(side), side, value)
-            for limit in limits
-            for field in fields.at(data, limit.path)
-            for side, value in _of_field(limit, field, is_batch)
-        }
+    with values.unobserved():
+        for limit in limits:
+            try:
+                for field in fields.at(data, limit.path):
+                    for side, value in _of_field(limit, field, is_batch):
+                        found[limit.detail(side)] = Breach(limit.detail(side), side, value)
+            except Exception as error:
+                _note_unreadable(limit, error)
     return list(found.values())
+
+
+def _note_unreadable(limit: Limit, error: Exception) -> None:
+    if process.claim(f"unreadable-{zlib.crc32(ascii(limit.identity).encode())}"):
+        what = f"{limit.field_name} of some samples, against {limit.layer}"
+        process.emit(
+            NotExamined(what, f"reading it raised {frames.describe(error).short_headline}")
+        )
 
 
 def _of_field(limit: Limit, field: Any, is_batch: bool) -> Iterator[tuple[Side, int]]:

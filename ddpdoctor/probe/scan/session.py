@@ -28,14 +28,24 @@ from .selection import Selection, select
 from .stream_sweep import StreamSweep
 from .sweep import Sweep
 
-# By dataset and keys: the loader that it was scanned through, and that scan.
-_scanned: dict[tuple[int, int], tuple[TrackedLoader, Sweep]] = {}
-_names: Counter[str] = Counter()
-_postponed: dict[TrackedLoader, Selection] = {}
-# Those that were scanned before the model had shown anything.
-_scanned_early: dict[TrackedLoader, Selection] = {}
-# Once the script has been stopped: the loaders that have fed the model, with their limits.
-_teachers: list[list[tuple[Loader, list[Limit]]]] = []
+
+class _State:
+    def __init__(self) -> None:
+        # By dataset and keys: the loader that it was scanned through, and that scan.
+        self.scanned: dict[tuple[int, int], tuple[TrackedLoader, Sweep]] = {}
+        self.names: Counter[str] = Counter()
+        self.postponed: dict[TrackedLoader, Selection] = {}
+        # Those that were scanned before the model had shown anything.
+        self.scanned_early: dict[TrackedLoader, Selection] = {}
+        # Once the script has been stopped: the loaders that have fed the model, with their limits.
+        self.teachers: list[tuple[Loader, list[Limit]]] | None = None
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.teachers is not None
+
+
+_state = _State()
 
 
 def begin(tracked: TrackedLoader, facts: Loader) -> None:
@@ -45,18 +55,18 @@ def begin(tracked: TrackedLoader, facts: Loader) -> None:
     if selection is None:
         return
     if _postpone(tracked, selection):
-        _postponed[tracked], tracked.is_postponed = selection, True
+        _state.postponed[tracked], tracked.is_postponed = selection, True
         process.emit(ScanPostponed(facts.key))
-    elif _teachers:
+    elif _state.is_stopped:
         _deal_later(selection, _scan(tracked, selection))
     elif _scan(tracked, selection) is not None:
-        _scanned_early[tracked] = selection
+        _state.scanned_early[tracked] = selection
 
 
 def _postpone(tracked: TrackedLoader, selection: Selection) -> bool:
     """That takes a model to learn from, and one batch for the script to go on with."""
     plan, job = process.plan, selection.job
-    is_open = not (plan.scans_at_once or plan.real_batches or plan.trains or _teachers)
+    is_open = not (plan.scans_at_once or plan.real_batches or plan.trains or _state.is_stopped)
     is_watched = learning.has_model and adapters.of(job.loader).can_be_followed
     if not (is_open and is_watched and tracked.iterated) or f"scan-{tracked.key}" in plan.settled:
         return False
@@ -76,20 +86,22 @@ def _postpone(tracked: TrackedLoader, selection: Selection) -> bool:
 def _on_stopping(reason: FinishReason) -> None:
     """Once a script has ended, it may have closed its data. The runner then starts it again."""
     if reason in ("end", "crash"):
-        _teachers.append([])
+        _state.teachers = []
         return
     if reason == "step":
         dealer.note_first_step()
-    loaders = [tracked.facts for tracked in (*_postponed, *_scanned_early) if tracked.facts]
-    _teachers.append([(f, found) for f in loaders if (found := learning.limits_of(f.key))])
+    loaders = [
+        tracked.facts for tracked in (*_state.postponed, *_state.scanned_early) if tracked.facts
+    ]
+    _state.teachers = [(f, found) for f in loaders if (found := learning.limits_of(f.key))]
     for tracked, selection in sorted(
-        _postponed.items(), key=lambda p: not dealer.has_fed(p[0].key)
+        _state.postponed.items(), key=lambda p: not dealer.has_fed(p[0].key)
     ):
         with capture.examining(tracked):
-            if _identity(selection.job) in _scanned and dealer.has_fed(tracked.key):
-                _scanned_early[tracked] = selection  # through another loader
+            if _identity(selection.job) in _state.scanned and dealer.has_fed(tracked.key):
+                _state.scanned_early[tracked] = selection  # through another loader
             _deal_later(selection, _scan(tracked, selection))
-    for tracked, selection in _scanned_early.items():
+    for tracked, selection in _state.scanned_early.items():
         with capture.examining(tracked):
             _deal_later(selection, _scan_again(tracked, selection))
 
@@ -97,7 +109,7 @@ def _on_stopping(reason: FinishReason) -> None:
 def _deal_later(selection: Selection, sweep: Sweep | None) -> None:
     is_reporting = not (process.plan.launch and process.plan.launch.rank)
     facts = selection.job.facts
-    alike = [f for f, _ in (_teachers[0] if _teachers else []) if f.collate == facts.collate]
+    alike = [f for f, _ in _state.teachers or [] if f.collate == facts.collate]
     via = next(filter(dealer.can_deal, [facts.key, *(other.key for other in alike)]), "")
     if sweep and is_reporting and via and not facts.is_idle:
         dealer.add(trials.for_scan(selection, sweep, via, dealer.has_fed(facts.key)))
@@ -105,7 +117,7 @@ def _deal_later(selection: Selection, sweep: Sweep | None) -> None:
 
 def _limits_for(facts: Loader) -> Learnt:
     """Its own; or else those of a loader that makes batches alike, and were seen to be exact."""
-    teachers = _teachers[0] if _teachers else []
+    teachers = _state.teachers or []
     if dealer.has_fed(facts.key):
         return Learnt(facts.key, next((found for f, found in teachers if f is facts), []))
     for teacher, found in teachers:
@@ -144,10 +156,10 @@ def _identity(job: Assignment) -> tuple[int, int]:
 def _scan_once(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
     job, plan = selection.job, process.plan
     dataset, facts, identity = tracked.loader.dataset, job.facts, _identity(job)
-    if identity in _scanned:
-        earlier, sweep = _scanned[identity]
+    if identity in _state.scanned:
+        earlier, sweep = _state.scanned[identity]
         process.emit(ScanEnded(facts.key, 0, 0, 0.0, 0, same_as=earlier.name))
-        _scanned_early.update({} if _teachers else {tracked: selection})
+        _state.scanned_early.update({} if _state.is_stopped else {tracked: selection})
         return sweep
     if f"scan-{facts.key}" in plan.settled:
         return None  # by an earlier attempt
@@ -160,19 +172,19 @@ def _scan_once(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
         process.emit(ScanEnded(facts.key, 0, 0, 0.0, 0, same_as=facts.name))
         return None
     # The name under which its progress is saved. Only ranks with data of their own get here twice.
-    _names[facts.name] += 1
-    name = facts.name + "'" * (_names[facts.name] - 1)
+    _state.names[facts.name] += 1
+    name = facts.name + "'" * (_state.names[facts.name] - 1)
     name += "" if process.claim(f"first-scan-{facts.key}") else f" on rank {process.rank}"
     if facts.framework and capture.has_other_data():
         job.prints = fingerprints.name_for(job)
     sweep = _sweep(selection, _limits_for(facts), name)
-    _scanned[identity] = (tracked, sweep)
+    _state.scanned[identity] = (tracked, sweep)
     return sweep
 
 
 def _scan_again(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
     """Where the script took batches before it had built its model, or its other datasets."""
-    learnt, first = _limits_for(selection.job.facts), _scanned[_identity(selection.job)][1]
+    learnt, first = _limits_for(selection.job.facts), _state.scanned[_identity(selection.job)][1]
     is_compared = first.facts is tracked.facts and not selection.job.prints
     is_compared = is_compared and capture.has_other_data()
     if not (learnt.limits or is_compared) or (process.plan.launch and process.plan.launch.rank):

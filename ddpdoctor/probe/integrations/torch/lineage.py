@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import traceback
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from ....evidence.base import Failure
-from ....evidence.job import NotExamined
 from ...core import attribution, frames
 from ...core.patching import Call, Patch, wrap
 from ...core.process import process
@@ -20,6 +19,7 @@ from ...scan.learning import Layer, Origin, learning
 from . import steps
 from .learning import reading
 from .stand_in import marks
+from .tensors import is_tensor
 
 _ORIGIN = "_ddpdoctor_origin"
 # The result has all the values of its first argument; or has some, or has others among them.
@@ -29,6 +29,8 @@ _CHANGING = {"clamp", "clamp_min", "clamp_max", "masked_fill", "index_put", "fil
 _SHIFTS = {"add": 1, "sub": -1}
 _SHORTEST_SEQUENCE = 3
 _backward_passes: list[bool] = []
+# Positions that were replaced, with what they held: they may be a buffer of the model's.
+_replaced: list[tuple[Any, Any]] = []
 
 
 class _Lookup(NamedTuple):
@@ -64,8 +66,8 @@ def follow(tensor: Any, origin: Origin) -> None:
 
 
 def _origin_of(value: Any) -> Origin | None:
-    is_tensor = isinstance(value, sys.modules["torch"].Tensor)
-    origin: Origin | None = getattr(marks.storage_of(value), _ORIGIN, None) if is_tensor else None
+    storage = marks.storage_of(value) if is_tensor(value) else None
+    origin: Origin | None = getattr(storage, _ORIGIN, None)
     if (
         origin
         and origin.paths
@@ -77,8 +79,7 @@ def _origin_of(value: Any) -> Origin | None:
 
 
 def _mark(tensor: Any, origin: Origin) -> None:
-    is_tensor = isinstance(tensor, sys.modules["torch"].Tensor)
-    if is_tensor and (storage := marks.storage_of(tensor)) is not None:
+    if is_tensor(tensor) and (storage := marks.storage_of(tensor)) is not None:
         setattr(storage, _ORIGIN, origin)
 
 
@@ -116,14 +117,8 @@ def _is_in_backward_pass() -> bool:
     return bool(sys.modules["torch"]._C._current_graph_task_id() != -1)
 
 
-@contextlib.contextmanager
-def _watching() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if process.claim("lineage-failed"):
-            why = attribution.internal_error(error).text
-            process.emit(NotExamined("the limits that the model sets", why, blocking=True))
+def _watching() -> AbstractContextManager[None]:
+    return attribution.as_gap_if_failing("the limits that the model sets")
 
 
 def _derived(name: str, args: tuple[Any, ...], oldest: Origin) -> Origin:
@@ -168,6 +163,8 @@ def _note_lookup(name: str, args: tuple[Any, ...], lookup: _Lookup) -> None:
     wrong, layer = int(indexes[is_wrong].max()), _layer(name, args[0], lookup.size)
     message = f"{layer.name} is given {wrong}, and takes {lookup.low} to {lookup.size - 1}"
     dealer.note_refusal(origin, Failure("IndexError", message, frames.stack()))
+    if not has_values:
+        _replaced.append((indexes, indexes.clone()))
     # In place, since autograd has saved this very tensor for the backward pass.
     indexes.masked_fill_(is_wrong, int(lookup.ignore_index == 0))
 
@@ -204,10 +201,7 @@ def _name_of(tensor: Any) -> str:
     for layer in layers[:2]:
         held = {**vars(layer), **layer._parameters, **layer._buffers}
         for name, value in held.items():
-            if (
-                isinstance(value, sys.modules["torch"].Tensor)
-                and marks.storage_of(value) is storage
-            ):
+            if is_tensor(value) and marks.storage_of(value) is storage:
                 return f"{_path_of(layer, layers[-1])}.{name}".removesuffix(".weight")
     return ""
 
@@ -236,6 +230,10 @@ def _backward(real: Call, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         result = real(tensors, *args, **kwargs)
     finally:
         _backward_passes.pop()
+    with reading.quietly():
+        while _replaced:
+            indexes, held = _replaced.pop()
+            indexes.copy_(held)
     dealer.after_backward(is_finite)
     return result
 

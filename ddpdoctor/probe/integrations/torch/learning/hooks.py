@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .....evidence.job import FinishReason, NotExamined
+from .....evidence.job import FinishReason
 from ....core import attribution, events, rewriting
 from ....core.patching import Call, Patch, wrap, wrapping
 from ....core.process import process
@@ -48,13 +48,9 @@ def _within(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _watching() -> Iterator[None]:
-    try:
-        with _within("watching"), reading.quietly():
-            yield
-    except Exception as error:
-        if process.claim("learning-failed"):
-            why = attribution.internal_error(error).text
-            process.emit(NotExamined("how the model learns", why, blocking=True))
+    failing = attribution.as_gap_if_failing("how the model learns")
+    with failing, _within("watching"), reading.quietly():
+        yield
 
 
 def _call(real: Call, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
