@@ -34,7 +34,8 @@ def _of_peak(evidence: Evidence, seen: Forecast, peak: MemoryPeak, limit: Device
     title = f"a rank needs {size_text(peak.size)}, and its device has {size_text(limit.size)}"
     if not is_over:
         title += ", which leaves too little for the allocator"
-        details.append(("overhead", f"with it, about {size_text(with_overhead(peak.size))}"))
+        needed = size_text(with_overhead(peak.size, limit.size))
+        details.append(("overhead", f"with it, about {needed}"))
     # More ranks may each get a smaller batch or shard, and better kernels keep fewer activations.
     share = _LEAST_ACTIVATIONS if seen.holds_for_real_size else 0
     least = max(sum(moment[:3]) + share * moment[3] for moment in peak.course)
@@ -65,7 +66,7 @@ def _may_let_go(evidence: Evidence, kept: MemoryKept) -> bool:
 
 def _of_kept(evidence: Evidence, kept: MemoryKept, limit: DeviceLimit) -> Iterator[Finding]:
     turns, turn = kept.turns or HORIZON, kept.turn_beyond(limit.size)
-    if turn < 2 or with_overhead(kept.peak_at(turns)) <= limit.size:
+    if turn < 2 or with_overhead(kept.peak_at(turns), limit.size) <= limit.size:
         return  # if the first turn is too much, that is not for what it keeps
     unit = "epoch" if kept.is_over_epochs else "step" if kept.trains else "batch"
     is_seen = turn <= kept.turns_seen
@@ -104,6 +105,8 @@ def device_memory(evidence: Evidence) -> Iterator[Finding]:
     yield from (finding for _, finding in piles)
     # What a loop has piled up by its end may still be held in any later phase.
     piled = max((kept.per_turn * kept.turns_seen for kept, _ in piles), default=0)
+    if forecast.ran_on_real_device(evidence) and not seen.limit.is_given:
+        return  # the device itself has taken each peak
     for peak in seen.peaks:
-        if with_overhead(peak.size - piled) > seen.limit.size:
+        if with_overhead(peak.size - piled, seen.limit.size) > seen.limit.size:
             yield _of_peak(evidence, seen, peak, seen.limit)

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from ddpdoctor.evidence.full_size import MemoryPeak
 from ddpdoctor.evidence.units import size_text
 
-# As measured on a GPU: its context, and about what the allocator reserves for each byte in use.
-_CONTEXT, _RESERVED = 135 << 20, 1.1
+# As measured on a T4 and an H100: the share of the device that its context takes, and about what
+# the allocator reserves for each byte in use.
+_CONTEXT, _RESERVED = 0.01, 1.1
 _MORE_RANKS = (2, 4, 8, 16, 32, 64, 128, 256, 512)
 
 
-def with_overhead(size: int) -> int:
-    return int(size * _RESERVED) + _CONTEXT
+def with_overhead(size: int, limit: int) -> int:
+    return int(size * _RESERVED + limit * _CONTEXT)
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def _sharding(peak: MemoryPeak, world_size: int) -> list[_Change]:
 
 def advice(peak: MemoryPeak, limit: int, world_size: int) -> str:
     def first_to_fit(changes: list[_Change]) -> list[_Change]:
-        return [change for change in changes if with_overhead(change.size(peak)) <= limit][:1]
+        return [each for each in changes if with_overhead(each.size(peak), limit) <= limit][:1]
 
     ways = (_smaller_batches, _checkpointing, _half_precision)
     fitting = [change for way in ways for change in first_to_fit(way(peak, _Change()))]

@@ -91,6 +91,16 @@ def needs_the_same(one_run: list[Record], other_run: list[Record]) -> bool:
 
 
 @dataclass
+class DeviceFilling(ScriptRecord):
+    """A real device holds more with each turn of a loop. Only the stand-in can tell why."""
+
+    place: Frame | None
+    per_turn: int
+    # If that goes on to the loop's real end.
+    total: int
+
+
+@dataclass
 class MemoryKept(ScriptRecord):
     """A loop holds more on the device with each turn. A later record of it replaces this one."""
 

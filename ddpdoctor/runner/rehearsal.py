@@ -9,6 +9,7 @@ from dataclasses import replace
 from ..evidence.base import Attribution, Failure, Record
 from ..evidence.devices import Accelerator
 from ..evidence.full_size import (
+    DeviceFilling,
     DeviceLimit,
     MemoryKept,
     MemoryPeak,
@@ -36,6 +37,8 @@ from .target import Target
 _MORE_TURNS = ((150, 4), (1500, 12))
 _RETRY_SECONDS = 45.0
 _EARLY_SECONDS = 60.0
+# A loop that would fill less of a real device than this is not worth a further run.
+_NOTABLE_SHARE = 0.02
 
 
 def _refusal_of_ranks(launched: Attempt) -> Failure | None:
@@ -132,7 +135,9 @@ class Rehearsal(Resuming):
     def _needs_forecast(self, last: Attempt, at_real_size: Attempt | None) -> bool:
         """Beside a real device; or where two ranks need other memory than the real ones."""
         if any(not seen.simulated for seen in last.of(Accelerator)[-1:]):
-            return self._limit is not None and self._limit.is_given
+            filling = max((each.total for each in last.of(DeviceFilling)), default=0)
+            limit = self._limit
+            return limit is not None and (limit.is_given or filling > limit.size * _NOTABLE_SHARE)
         if at_real_size is None or at_real_size.crash or not at_real_size.of(MemoryPeak):
             return False
         is_asked = bool(self._limit or self._plan.shape_only)

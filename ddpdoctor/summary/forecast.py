@@ -11,6 +11,7 @@ from ..evidence.devices import Accelerator
 from ..evidence.full_size import (
     PARTS,
     Checkpoints,
+    DeviceFilling,
     DeviceLimit,
     MemoryKept,
     MemoryPeak,
@@ -132,14 +133,24 @@ def lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
         yield "saved", "\n".join([*map(checkpoints_text, families[:_CHECKPOINTS_SHOWN]), *rest])
 
 
+def ran_on_real_device(evidence: Evidence) -> bool:
+    return any(not seen.simulated for seen in evidence.of(Accelerator)[-1:])
+
+
 def gaps(evidence: Evidence) -> Iterator[NotExamined]:
     forecast, limits = of(evidence), evidence.of(DeviceLimit)
     if forecast is None:
-        is_real = any(not seen.simulated for seen in evidence.of(Accelerator)[-1:])
         why = "the job put nothing on the stand-in accelerator"
-        why = "it ran on a real device, and not to its end on the stand-in" if is_real else why
+        if ran_on_real_device(evidence):
+            why = "it ran on a real device, and not to its end on the stand-in"
         if any(limit.is_given for limit in limits):
             yield NotExamined("whether the job fits into --gpu-memory", why, blocking=True)
+        for filling in evidence.of(DeviceFilling):
+            if any(filling.total > limit.size for limit in limits):
+                where = f" at {place_text(filling.place)}" if filling.place else ""
+                what = f"whether the loop{where} fills the device"
+                rise = f"it holds {size_text(filling.per_turn)} more with each turn"
+                yield NotExamined(what, f"{rise}; {why}", blocking=True)
         return
     for window in forecast.windows:
         why = f"it grew by {size_text(window.per_turn)} a turn, and had not yet been trimmed"

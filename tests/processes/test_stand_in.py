@@ -152,6 +152,7 @@ def test_the_usual_gpu_code_runs_unchanged(job):
     assert result.report["run"]["devices"] == "a stand-in for CUDA"
 
 
+@needs_no_gpu
 def test_transfer_to_npu_redirects_cuda_calls(job):
     job.script("""
         import importlib.util

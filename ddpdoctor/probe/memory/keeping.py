@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...evidence.base import Frame
-from ...evidence.full_size import HORIZON, MemoryKept
+from ...evidence.full_size import HORIZON, DeviceFilling, MemoryKept
 from ..core import frames
 from ..core.process import process
 from ..core.registry import Event
@@ -17,6 +17,8 @@ from .forecast import ledger
 
 # Whether a value holds a block that was made after this reading of `blocks_made`, or a graph.
 HOLDS_NEW_BLOCK: Event[Callable[[Any, int], bool | None]] = Event()
+# The bytes in use on this process's real device, if it has one.
+REALLY_HELD: Event[Callable[[], int | None]] = Event()
 _CONFIRMING_TURNS, _CONFIRMING_SECONDS = 300, 15.0
 _FEWEST_TURNS, _FEWEST_TO_CONFIRM, _EPOCHS_TO_CONFIRM = 3, 12, 4
 # Less than this in all is not worth more turns.
@@ -50,6 +52,7 @@ class Keeping:
         self._loop, self._place = loop, place
         self._is_over_epochs = False
         self._held: list[int] = []
+        self._really_held: list[int] = []
         self._peaks: list[int] = []
         self._blocks_made: list[int] = []
         self._mark, self._began = ledger.mark(), process.now()
@@ -62,12 +65,24 @@ class Keeping:
         self._blocks_made.append(ledger.blocks_made)
         self._peaks.append(ledger.peak_since(self._mark))
         self._mark = ledger.mark()
+        if (size := REALLY_HELD.ask()) is not None:
+            self._really_held.append(size)
+
+    def _rise_of(self, held: list[int]) -> float:
+        """Each epoch is slow, so two must do for a suspicion."""
+        return held[1] - held[0] if self._is_over_epochs and len(held) == 2 else rise(held)
+
+    def _report_real_device(self, turns: float) -> None:
+        per_turn = self._rise_of(self._really_held)
+        total = per_turn * (HORIZON if turns == math.inf else turns)
+        if total >= _NEGLIGIBLE and self._loop not in _reported:
+            _reported.add(self._loop)
+            process.emit(DeviceFilling(self._place, int(per_turn), int(total)))
 
     def _per_turn(self, turns: float) -> int:
         """0 if it is of no account. Joining what is kept into one tensor raises the peak twice."""
-        kept = rise(self._held)
-        if self._is_over_epochs:  # each is slow, so two must do for a suspicion
-            kept = self._held[1] - self._held[0] if len(self._held) == 2 else kept
+        kept = self._rise_of(self._held)
+        if self._is_over_epochs:
             is_inner = any(loop != self._loop for loop in _reported)
             if is_inner or kept <= 0 or not process.plan.gpu_memory:
                 return 0
@@ -107,6 +122,9 @@ class Keeping:
 
     def report(self, turns: float, passes: float, trains: bool) -> None:
         """`turns` are those of one pass in the real job, which makes `passes` of them."""
+        if self._really_held:
+            self._report_real_device(turns * passes)
+            return
         kept, seen = int(rise(self._held)), len(self._held)
         is_confirmed = self._is_confirmed() or seen >= max(turns, _FEWEST_TO_CONFIRM)
         if before := self._turns_carried_over():

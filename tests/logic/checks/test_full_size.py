@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 from ddpdoctor.evidence import Checkpoints, MemoryKept, MemoryPeak, Periodic, ShapeOnly, Weights
-from ddpdoctor.evidence.full_size import CounterAtSave, DeviceLimit, Saving
+from ddpdoctor.evidence.devices import Accelerator
+from ddpdoctor.evidence.full_size import CounterAtSave, DeviceFilling, DeviceLimit, Saving
 from ddpdoctor.evidence.rehearsal import UNKNOWN
 from ddpdoctor.report import html, json_report, saved
 from ddpdoctor.runner.checkpoints import count_in_real_job
@@ -30,6 +31,11 @@ def kept(per_turn=100 * MIB, turns=1000, is_confirmed=True):
 def rehearsal(*records, limit=24, **options):
     run = Run("rehearse", **options).trains().add(*records)
     return run.add(DeviceLimit(limit * GIB, "--gpu-memory")) if limit else run
+
+
+def on_real_device(*records):
+    gpu = Accelerator("cuda", False, 1, True), DeviceLimit(24 * GIB, "this machine's GPU")
+    return rehearsal(*gpu, *records, limit=None)
 
 
 class TestDeviceMemory(CheckExamples):
@@ -97,6 +103,21 @@ class TestDeviceMemory(CheckExamples):
     def test_finds_what_a_loop_keeps_and_when_it_is_too_much(self):
         run = rehearsal(peak(1, 1), kept())
         self.assert_found(run, "error", MODEL, "100 MiB more", "at batch 225", "results")
+
+    def test_finds_a_pile_beside_a_real_device(self):
+        run = on_real_device(DeviceFilling(MODEL, 100 * MIB, 100 * GIB))
+        run.add_side_run("forecast", [peak(1, 1), kept()])
+        self.assert_found(run, "error", MODEL, "100 MiB more", "at batch 225")
+
+    def test_passes_a_peak_that_the_real_device_has_taken(self):
+        run = on_real_device()
+        run.add_side_run("forecast", [peak()])
+        self.assert_passes(run)
+
+    @pytest.mark.parametrize(("total", "verdict"), [(100, "incomplete"), (1, "pass")])
+    def test_says_that_a_pile_on_a_real_device_could_not_be_followed(self, total, verdict):
+        report = on_real_device(DeviceFilling(MODEL, 100 * MIB, total * GIB)).diagnose()
+        assert (report.verdict, report.findings) == (verdict, [])
 
     def test_passes_a_loop_that_ends_in_time(self):
         self.assert_passes(rehearsal(peak(1, 1), kept(turns=100)))

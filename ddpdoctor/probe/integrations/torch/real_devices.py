@@ -13,6 +13,7 @@ from ...core import patching
 from ...core.patching import Call, Patch, wrap
 from ...devices import visible
 from ...devices.context import context
+from ...memory import keeping
 
 # Where there is no NVML to ask: ROCm and Jetson.
 _OTHER_GPU_FILES = ("/dev/kfd", "/dev/nvmap")
@@ -61,6 +62,11 @@ def watch(kind: DeviceKind, count: int) -> None:
         real(device)
         context.choose(getattr(sys.modules[package], kind).current_device())
 
+    def held() -> int | None:
+        api = getattr(sys.modules[package], kind) if context.initialised else None
+        return api.memory_allocated() if api and hasattr(api, "memory_allocated") else None
+
+    keeping.REALLY_HELD.add(held)
     patches = [
         wrap(package, f"{kind}._lazy_init", initialise),
         wrap(package, f"{kind}.set_device", choose),
