@@ -127,6 +127,7 @@ class Cell:
     own: bool
     batches: int
     samples_per_second: float = 0.0
+    by_fork_server: bool = False
 
 
 @dataclass

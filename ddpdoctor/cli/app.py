@@ -293,6 +293,9 @@ def _settings(context: typer.Context, *own: str) -> tuple[Settings, Reporting]:
 
 
 def _examine(context: typer.Context) -> None:
+    from ..runner import job
+
+    context.with_resource(job.head_start())
     from .examine import run
 
     raise typer.Exit(run(cast("Command", context.info_name), *_settings(context)))

@@ -132,6 +132,8 @@ class TrialEnded(Record):
     reason: str = ""
     # The loader was built after an earlier loop had been cut short.
     after_cut: bool = False
+    # A cell for spawn, whose workers the fork server made.
+    by_fork_server: bool = False
 
 
 @dataclass

@@ -3,6 +3,7 @@
 It loads the ddpdoctor package by its path, so that nothing else of our environment is exposed.
 """
 
+import gc
 import importlib.machinery
 import importlib.util
 import os
@@ -29,6 +30,7 @@ def _start() -> None:
         users = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep)]
         whole_path = sys.path[:]
         sys.path.sort(key=lambda folder: os.path.abspath(folder) in users)
+        gc.disable()  # the probe's modules leave no garbage to look for
         try:
             _load(importlib.util.spec_from_file_location("ddpdoctor", f"{PACKAGE}/__init__.py"))
             importlib.import_module("ddpdoctor.probe.boot").start()
@@ -36,6 +38,7 @@ def _start() -> None:
             # Python would carry on, and run the job unwatched. This tells the guard to stop it.
             os.path.exists("/proc/ddpdoctor/unreached/" + ascii(error)[:1000])
             os._exit(70)
+        gc.enable()
         sys.path[:] = whole_path
     users_own = importlib.machinery.PathFinder.find_spec("sitecustomize")
     if users_own is not None:

@@ -12,11 +12,13 @@ import os
 import posix
 import re
 import stat
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .guard import UNTRAPPED
 from .journal import Journal
-from .plan import RunFolder
+
+if TYPE_CHECKING:
+    from .plan import RunFolder
 
 # In the place of a process id, for a denial that concerns the whole job.
 EVERYONE = 0

@@ -54,6 +54,7 @@ def _loader(loader: LoaderSummary) -> Iterator[str]:
             [_text(method), *(_text(wording.cell_text(c)) for c in cells)] for method, cells in rows
         ]
         yield "\n".join(f"| {' | '.join(row)} |" for row in table)
+        yield from map(_text, wording.legend([loader]))
 
 
 def render(report: Report) -> bytes:

@@ -106,8 +106,8 @@ class _Page:
         for line, count in built_at.items():
             if count > _LOADERS_PER_LINE:
                 self.write(f"and {count - _LOADERS_PER_LINE:,} more at {line}; see --json", "  ")
-        if any(cell.own for loader in report.loaders if not loader.scan for cell in loader.matrix):
-            self.line(("    * as the job runs it. Each cell loads the first batches.", "dim"))
+        for text in wording.legend(report.loaders):
+            self.write(text, "    ", style="dim")
         for label, text in wording.run_lines(report):
             self.labelled(label, text)
         if report.not_examined:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..evidence.units import counted, numbered
@@ -92,7 +92,18 @@ def matrix(loader: LoaderSummary) -> tuple[list[int], list[tuple[str, list[Cell 
 
 
 def cell_text(cell: Cell | None) -> str:
-    return "" if cell is None else cell.outcome + " *" * cell.own
+    return "" if cell is None else cell.outcome + " *" * cell.own + " +" * cell.by_fork_server
+
+
+def legend(loaders: Iterable[LoaderSummary]) -> list[str]:
+    cells = [cell for loader in loaders if not loader.scan for cell in loader.matrix]
+    marks = {
+        "* as the job runs it. Each cell loads the first batches.": any(c.own for c in cells),
+        "+ its workers came from the fork server, since spawning had worked.": any(
+            cell.by_fork_server for cell in cells
+        ),
+    }
+    return [text for text, is_used in marks.items() if is_used]
 
 
 def _index_text(sample: dict[str, Any]) -> str:

@@ -16,10 +16,39 @@ import psutil
 
 from ..errors import WrongUse
 from ..evidence.messages import without_colours
+from . import machine
 
 _STOPPING_SECONDS = 2.0
 _TAIL_BYTES = 64 << 10
 _PACKAGE_PARENT = Path(__file__).parents[2]
+_waiting_keepers: list[subprocess.Popen[bytes]] = []
+
+
+def _start_keeper() -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-B", "-m", f"{__package__}.keeper"],
+        cwd=_PACKAGE_PARENT,  # not the user's folder, whose modules could shadow ours
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        bufsize=0,
+        start_new_session=True,
+    )
+
+
+@contextlib.contextmanager
+def head_start() -> Iterator[None]:
+    """The first job's keeper loads, and the guard is tried, while the caller prepares the run."""
+    _waiting_keepers.append(_start_keeper())
+    trial = threading.Thread(target=machine.guard_obstacle)
+    trial.start()
+    try:
+        yield
+    finally:
+        trial.join()
+        while _waiting_keepers:
+            with _waiting_keepers.pop() as unused:
+                unused.kill()
 
 
 class Job:
@@ -35,15 +64,7 @@ class Job:
         self.status: int | None = None
         self.has_lost_keeper = False
         self._tail = b""
-        self._keeper = subprocess.Popen(
-            [sys.executable, "-B", "-m", f"{__package__}.keeper"],
-            cwd=_PACKAGE_PARENT,  # not the user's folder, whose modules could shadow ours
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            bufsize=0,
-            start_new_session=True,
-        )
+        self._keeper = _waiting_keepers.pop() if _waiting_keepers else _start_keeper()
         assert self._keeper.stdin is not None
         orders = {
             "command": command,

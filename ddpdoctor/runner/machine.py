@@ -7,6 +7,7 @@ import math
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from .guard import landlock
 _SHM = "/dev/shm"
 _PACKAGE_PARENT = Path(__file__).parents[2]
 _TRIAL_SECONDS = 60
+_trying_guard = threading.Lock()
 
 
 def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
@@ -92,9 +94,14 @@ def gpu_memory() -> int | None:
     return min(sizes) if sizes and not answer.returncode else None
 
 
-@functools.cache
 def guard_obstacle() -> str:
-    """Why the guard cannot work here; empty if it can."""
+    """Why the guard cannot work here; empty if it can. Another thread may be finding out."""
+    with _trying_guard:
+        return _try_guard()
+
+
+@functools.cache
+def _try_guard() -> str:
     trial = [sys.executable, "-B", "-m", f"{__package__}.guard.trial"]
     try:
         done = subprocess.run(

@@ -62,7 +62,9 @@ def _cell(evidence: Evidence, view: LoaderView, trial: Trial, wrong_data: set[st
     outcome = min(outcomes, key=_WORST_FIRST.index)
     batches = same[0].batches if same else 0
     rate = evidence.samples_per_second(trial) if outcome in ("ok", "wrong-data") else 0.0
-    return Cell(trial.method, trial.workers, outcome, trial.as_configured, batches, round(rate, 1))
+    cell = Cell(trial.method, trial.workers, outcome, trial.as_configured, batches, round(rate, 1))
+    cell.by_fork_server = any(result.by_fork_server for result in same)
+    return cell
 
 
 def scan_extent(evidence: Evidence, view: LoaderView) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """Wrong use that is plain from the command line gets one clear message and exit status 2."""
 
+import contextlib
 import sys
 
 import pytest
@@ -28,6 +29,7 @@ def test_wrong_use(job, monkeypatch, capsys, line, message):
     before = job.contents()
     monkeypatch.chdir(job.folder)
     monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr("ddpdoctor.runner.job.head_start", contextlib.nullcontext)
     monkeypatch.setattr("ddpdoctor.runner.machine.guard_obstacle", lambda: "")
     monkeypatch.setattr(sys, "argv", ["ddpdoctor", *line.split()])
     with pytest.raises(SystemExit) as ending:

@@ -3,6 +3,6 @@
 from __future__ import annotations
 
 from ..core.integration import Integration
-from ..loaders import matrix
+from ..loaders import fork_server
 
-INTEGRATION = Integration("torchvision", tells={matrix.PRELOADED: ["torchvision"]})
+INTEGRATION = Integration("torchvision", tells={fork_server.PRELOADED: ["torchvision"]})

@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from ...evidence.job import NotExamined
 from ...evidence.loaders import Loader, Trial, TrialEnded
 from ..core.process import process
-from ..core.registry import Registry
-from . import adapters, inventory, sampling, trial
+from . import adapters, fork_server, inventory, sampling, trial
 from .tracked_loader import TrackedLoader, leaf_datasets, stored_worker_count
 
-# Slow libraries that the fork server imports for all its workers, if the job has imported them.
-PRELOADED: Registry[str] = Registry()
 _WORKER_OVERHEAD = 300 << 20  # a fresh interpreter with a framework in it
 _WORKERS_PER_CPU = 2
 # Datasets that have loaded samples in this process, and so may have opened their handles.
@@ -44,8 +38,8 @@ def begin(tracked: TrackedLoader, facts: Loader) -> None:
         else:
             tracked.waiting.append(cell)
     if any(cell.method == "forkserver" and _is_due(cell) for cell in tracked.waiting):
-        _warm_fork_server(facts.framework)
-    for cell in [cell for cell in tracked.waiting if cell.workers]:
+        fork_server.warm(facts.framework)
+    for cell in fork_server.in_order([cell for cell in tracked.waiting if cell.workers]):
         run(tracked, cell)
     for extra in _follow_ups(tracked, facts):
         if _is_due(extra):
@@ -106,12 +100,13 @@ def run(tracked: TrackedLoader, cell: Trial) -> None:
     if not _is_due(cell):
         return
     if cell.method == "forkserver":
-        _warm_fork_server(tracked.facts.framework)
+        fork_server.warm(tracked.facts.framework)
     leaves = leaf_datasets(tracked.loader.dataset)
     was_used_here = all(id(leaf) in _used_here for leaf in leaves)
     if not cell.workers:
         _used_here.update((id(leaf), leaf) for leaf in leaves)
-    trial.run(tracked, cell, opened_by_job=was_used_here and not tracked.facts.workers)
+    opened_by_job = was_used_here and not tracked.facts.workers
+    fork_server.note(trial.run(tracked, cell, opened_by_job, fork_server.can_serve(tracked, cell)))
 
 
 def _plan(tracked: TrackedLoader, facts: Loader) -> list[Trial]:
@@ -146,17 +141,3 @@ def _plan(tracked: TrackedLoader, facts: Loader) -> list[Trial]:
     if process.rank or tracked.is_one_of_many or (is_datapipe and process.world_size > 1):
         cells = [c for c in cells if c.as_configured] or cells[:1]
     return sorted(cells, key=lambda c: not c.as_configured)
-
-
-@functools.cache
-def _warm_fork_server(framework: str) -> None:
-    """Have the fork server import the framework while other trials run, to save time later.
-
-    The script is left to the workers: a server that fails to import it cannot say why.
-    """
-    from multiprocessing import forkserver
-
-    with contextlib.suppress(Exception), trial.default_start_method_kept():
-        if forkserver._forkserver._preload_modules == ["__main__"]:  # type: ignore[attr-defined]
-            forkserver.set_forkserver_preload([framework, *filter(sys.modules.get, PRELOADED)])
-        forkserver.ensure_running()

@@ -73,13 +73,15 @@ def running(trial: Trial) -> Iterator[None]:
             yield
 
 
-def run(tracked: TrackedLoader, trial: Trial, opened_by_job: bool = False) -> TrialEnded:
+def run(
+    tracked: TrackedLoader, trial: Trial, opened_by_job: bool = False, by_fork_server: bool = False
+) -> TrialEnded:
     with running(trial):
         is_short = _may_be_short(tracked, trial)
-        result = _Run(tracked, trial, is_short).result()
+        result = _Run(tracked, trial, is_short, by_fork_server).result()
         if is_short and result.stage == "collate":  # it may count on the batch's size
             os.unlink(process.folder.stop_flag(trial.id))
-            result = _Run(tracked, trial, is_short=False).result()
+            result = _Run(tracked, trial, False, by_fork_server).result()
         _skip_if_caused_by_trial(result, opened_by_job)
         tracked.outcomes[trial.id] = result.outcome
         process.emit(result)
@@ -129,10 +131,13 @@ def _start(tracked: TrackedLoader, trial: Trial, is_short: bool) -> Running:
 
 
 class _Run:
-    def __init__(self, tracked: TrackedLoader, trial: Trial, is_short: bool) -> None:
+    def __init__(
+        self, tracked: TrackedLoader, trial: Trial, is_short: bool, by_fork_server: bool
+    ) -> None:
         self._tracked, self._trial, self._is_short = tracked, trial, is_short
         self._cpu_seconds: list[float] = []
         self._result = TrialEnded(trial, "ok", after_cut=tracked.after_cut)
+        self._result.by_fork_server = by_fork_server
         self._news = Reader(process.folder.evidence, from_end=True)
         self._bad_news: Record | None = None
         self._workers: list[Any] = []
@@ -170,7 +175,8 @@ class _Run:
     def _load(self) -> None:
         if not self._trial.workers:
             watch.begin(worker=-1)
-        self._running = _start(self._tracked, self._trial, self._is_short)
+        method = "forkserver" if self._result.by_fork_server else self._trial.method
+        self._running = _start(self._tracked, replace(self._trial, method=method), self._is_short)
         self._workers = self._running.workers
         process.heartbeat().beat(heartbeat.IDLE)
         first_at = math.inf

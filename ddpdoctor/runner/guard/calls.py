@@ -7,11 +7,13 @@ import os
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ...evidence.base import Frame
 from ...protocol.view import View, error, parent_of
 from . import ptrace
+
+if TYPE_CHECKING:  # the records take half the time of the guard's trial to import
+    from ...evidence.base import Frame
 
 CURRENT_FOLDER = -100
 NO_FOLLOW = 0x100
