@@ -57,13 +57,19 @@ def usable_cpus(root: Path = Path("/")) -> tuple[int, str]:
     return min(limits, key=lambda limit: limit[0])
 
 
+@functools.cache
+def _memory_caps(root: Path) -> list[tuple[Path, int]]:
+    folders = _cgroup_folders("memory", root)
+    caps = ((f, _number(f / "memory.max") or _number(f / "memory.limit_in_bytes")) for f in folders)
+    return [(folder, cap) for folder, cap in caps if cap]
+
+
 def memory(root: Path = Path("/")) -> tuple[int, int, str]:
     """The limit, how much of it is free, and what sets it."""
     system = psutil.virtual_memory()
     limit, free, source = system.total, system.available, "this machine"
-    for folder in _cgroup_folders("memory", root):
-        cap = _number(folder / "memory.max") or _number(folder / "memory.limit_in_bytes")
-        if cap is None or cap >= system.total:
+    for folder, cap in _memory_caps(root):
+        if cap >= system.total:
             continue
         # The page cache counts as used, but gives way.
         stats = dict(line.split() for line in _read(folder / "memory.stat").splitlines())

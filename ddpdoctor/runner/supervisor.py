@@ -48,7 +48,8 @@ from .ranks import RankWatch
 from .stages import MOST_STAGES, Stages, is_alive
 from .watchdog import Watchdog
 
-_POLL = 0.05
+# A scan has every core in use, and watches its own processes.
+_POLL, _POLL_IN_SCAN, _LISTING_IN_SCAN = 0.05, 0.2, 2.0
 _NUDGE_SECONDS = 1.0
 _QUIET_BEFORE_NUDGE = 2.0
 # Once one process has finished: how long the others may idle before we ask them to finish too, and
@@ -83,7 +84,8 @@ class Supervisor:
         self._has_crashed = self._lost_a_trial = self._is_to_restart = False
         self._is_too_large = False
         self._heard_at = self._nudged_at = self._told_at = self._clock.now()
-        self._memory_at = time.monotonic()
+        self._memory_at = self._listed_at = time.monotonic()
+        self._listed: list[psutil.Process] = []
         self._left_at: Frame | None = None
         self.midway: KeptFiles | None = None
 
@@ -96,7 +98,7 @@ class Supervisor:
 
     def run(self, is_interrupted: Callable[[], bool]) -> JobEnded:
         while True:
-            self._job.wait_for_news(_POLL)
+            self._job.wait_for_news(_POLL_IN_SCAN if self._scanning else _POLL)
             self._clock.tick(self._processes, [record.pid for record in self._take_news()])
             self._keep_track()
             how: Ending | None = "interrupted" if is_interrupted() else self._verdict()
@@ -212,7 +214,9 @@ class Supervisor:
             )
 
     def _processes(self) -> Iterator[psutil.Process]:
-        yield from self._job.processes()
+        if not self._scanning or time.monotonic() > self._listed_at + _LISTING_IN_SCAN:
+            self._listed, self._listed_at = self._job.processes(), time.monotonic()
+        yield from self._listed
 
     def _verdict(self) -> Ending | None:
         """How the attempt ends, or nothing while it goes on."""

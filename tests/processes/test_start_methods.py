@@ -123,3 +123,32 @@ def test_a_guarded_script_passes_the_whole_matrix(job):
     result.assert_passes()
     result.assert_healthy("loader")
     assert len(result.matrix("loader")) == 7
+
+
+def test_the_fork_server_serves_for_spawn_only_where_that_makes_no_difference(job):
+    result = job.script("""
+        class Stream(IterableDataset):
+            def __iter__(self):
+                info = get_worker_info()
+                return iter(range(info.id, 16, info.num_workers) if info else range(16))
+
+        if __name__ == "__main__":
+            first = DataLoader(Numbers(), 4)
+            second = DataLoader(Numbers(8), 4)
+            many_files = DataLoader([torch.ones(1) * n for n in range(300)], 4)
+            stream = DataLoader(Stream(), 4)
+            for loader in (first, second, many_files, stream):
+                list(loader)
+            os.environ["SET_LATER"] = "1"
+            later = DataLoader(Numbers(12), 4)
+            list(later)
+    """).check("--workers", "1")
+    spawned = {
+        loader["name"]: (cell["outcome"], cell["by_fork_server"])
+        for loader in result.report["loaders"]
+        for cell in loader["matrix"]
+        if cell["start_method"] == "spawn"
+    }
+    real = dict.fromkeys(("first", "many_files", "stream", "later"), ("ok", False))
+    assert spawned == {**real, "second": ("ok", True)}
+    assert "+ its workers came from the fork server" in result.stdout

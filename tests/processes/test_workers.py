@@ -131,3 +131,16 @@ def test_a_beat_is_never_read_half_written():
         readings.update((when > 0, stage) for when, stage, _ in (shared.read() for _ in range(999)))
     assert readings <= {(True, heartbeat.SAMPLE)}
     assert shared.read()[2] == 499_999
+
+
+def test_a_job_under_the_profiler_stays_under_it(job):
+    result = job.script("""
+        import cProfile
+        with cProfile.Profile() as profile:
+            for batch in DataLoader(Numbers(), 4, num_workers=2):
+                pass
+            sorted([])
+        assert any("sorted" in str(entry.code) for entry in profile.getstats())
+    """).check("--start-methods", "fork")
+    result.assert_passes()
+    result.assert_ran_to_its_end()

@@ -124,10 +124,11 @@ def _untrapped(path: Any, follow: bool) -> str:
     seen = view()
     name = _absolute(seen, path)
     found, is_plain = seen.resolve(name, follow, os.getpid())
-    real, node = seen.locate(found), seen.node(found)
+    # Its own name, where that will do: someone else may have changed a link on the way.
+    real, node = name if is_plain else seen.locate(found), seen.node(found)
     if not path or real is None or (node and node.is_touched) or found.startswith("/proc/"):
         raise OSError
-    return name if is_plain else real  # someone else may have changed a link on the way
+    return real
 
 
 def _os_open(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:

@@ -69,12 +69,15 @@ class Tracer:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        earlier = sys.getprofile()
+        earlier: Any = sys.getprofile()
         sys.setprofile(self._on_event)
         try:
             yield
         finally:
-            sys.setprofile(earlier)
+            if hasattr(earlier, "enable") and not callable(earlier):  # cProfile, before Python 3.12
+                earlier.enable()
+            else:
+                sys.setprofile(earlier)
 
     def result(self) -> list[Global]:
         for entry, namespace, name in self._read.values():

@@ -17,7 +17,7 @@ from .pool import Slot, Task
 from .results import Fault, ScanResults
 from .sweep import Sweep
 
-_CHUNK_SECONDS, _MAX_CHUNK = 0.25, 50_000
+_CHUNK_SECONDS, _MAX_CHUNK = 0.5, 50_000
 # With no sample loaded, this many hangs mean that it is not about the samples.
 _HOPELESS_HANGS = 6
 _HISTORY, _HISTORIES = 20_000, 50
