@@ -29,23 +29,26 @@ def scanning(job: Assignment) -> Iterator[None]:
         yield
 
 
-def _answer(job: Assignment, task: Task) -> Any:
-    tasks = iter([task])
+def _answer(job: Assignment, task: Task) -> tuple[bytes, Any]:
+    """The packed batch, if the task makes one; and the scanner's last word, if it got so far."""
+    tasks, pieces = iter([task]), []
     with (
         scanning(job),
         contextlib.closing(Pool(job, 1).run(lambda: next(tasks, None), True)) as run,
     ):
         for _, (what, *details) in run:
+            if what == "piece":
+                pieces += details
             if what == "made":
-                return details[0]
+                return b"".join(pieces), details[0]
             if what == "tick" and process.is_out_of_time():
                 break
-    return None
+    return b"", None
 
 
-def _unpacked(answer: tuple[bytes, list[list[str]]] | None) -> Made | None:
+def _unpacked(answer: tuple[bytes, list[list[str]]]) -> Made | None:
     with contextlib.suppress(Exception):
-        return Made(pickle.loads(answer[0]), answer[1]) if answer else None
+        return Made(pickle.loads(answer[0]), answer[1]) if answer[0] else None
     return None
 
 
@@ -69,5 +72,5 @@ def of_parcels(job: Assignment, parcels: list[bytes]) -> Made | None:
 
 def largest_among(job: Assignment, positions: list[int]) -> int | None:
     """The one that is largest once it is collated."""
-    found: int | None = _answer(job, ("find_largest", positions))
+    found: int | None = _answer(job, ("find_largest", positions))[1]
     return found

@@ -33,6 +33,8 @@ from .signature import Signer, non_finite
 
 # Samples that load faster than this are inspected a batch at a time.
 _QUICK_SECONDS, _QUICK_BYTES, _QUICK_BATCH = 50e-6, 64 << 10, 512
+# A pipe's reader makes room for all the rest of a message with each read.
+_PIECE_BYTES = 100 << 10
 FAILED = object()
 
 
@@ -309,7 +311,10 @@ class Scanner:
 
     def _send_batch(self, size: int, positions: range, load: Callable[[int], Any]) -> None:
         context.resume_stand_in()
-        self._pipe.send(("made", self._collator.packed_batch(size, positions, load)))
+        packed, files = self._collator.packed_batch(size, positions, load) or (b"", None)
+        for start in range(0, len(packed), _PIECE_BYTES):
+            self._pipe.send(("piece", packed[start : start + _PIECE_BYTES]))
+        self._pipe.send(("made", files))
 
     def find_largest(self, positions: list[int]) -> None:
         self._pipe.send(("made", self._collator.largest_among(positions)))
