@@ -49,7 +49,7 @@ from .stages import MOST_STAGES, Stages, is_alive
 from .watchdog import Watchdog
 
 # A scan has every core in use, and watches its own processes.
-_POLL, _POLL_IN_SCAN, _LISTING_IN_SCAN = 0.05, 0.2, 2.0
+_POLL, _POLL_IN_SCAN, _LISTING_IN_SCAN = 0.05, 0.3, 2.0
 _NUDGE_SECONDS = 1.0
 _QUIET_BEFORE_NUDGE = 2.0
 # Once one process has finished: how long the others may idle before we ask them to finish too, and

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import errno
 import functools
 import io
 import os
@@ -123,6 +124,8 @@ def _untrapped(path: Any, follow: bool) -> str:
     """Where the content is. It raises whenever the guard itself had better be asked."""
     seen = view()
     name = _absolute(seen, path)
+    if not follow and seen.is_left_alone(name):
+        return name
     found, is_plain = seen.resolve(name, follow, os.getpid())
     # Its own name, where that will do: someone else may have changed a link on the way.
     real, node = name if is_plain else seen.locate(found), seen.node(found)
@@ -131,13 +134,22 @@ def _untrapped(path: Any, follow: bool) -> str:
     return real
 
 
+def _open_untrapped(path: Any, flags: int, mode: int = 0) -> int:
+    """Most files are no links, and the kernel tells that at no cost."""
+    try:
+        return posix.open(_untrapped(path, False), flags | os.O_NOFOLLOW, mode, dir_fd=UNTRAPPED)
+    except OSError as error:
+        if flags & os.O_NOFOLLOW or error.errno not in (errno.ELOOP, errno.ENOTDIR):
+            raise
+    return posix.open(_untrapped(path, True), flags, mode, dir_fd=UNTRAPPED)
+
+
 def _os_open(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
     if not flags & os.O_WRONLY:
         note_read(path)
-    if not flags & _WRITING and dir_fd is None and isinstance(path, _PATHS):
+    if not flags & (_WRITING | os.O_PATH) and dir_fd is None and isinstance(path, _PATHS):
         try:
-            real = _untrapped(path, not flags & os.O_NOFOLLOW)
-            return posix.open(real, flags, mode, dir_fd=UNTRAPPED)
+            return _open_untrapped(path, flags, mode)
         except (OSError, ValueError):
             pass
     descriptor = posix.open(path, flags, mode, dir_fd=dir_fd)
@@ -175,7 +187,7 @@ def _stat(follows: bool, path: Any, **kwargs: Any) -> os.stat_result:
 
 def _read_module(real: Call, loader: Any, path: Any) -> Any:
     try:
-        descriptor = posix.open(_untrapped(path, True), os.O_RDONLY, dir_fd=UNTRAPPED)
+        descriptor = _open_untrapped(path, os.O_RDONLY)
     except (OSError, ValueError):
         return real(loader, path)
     with io.FileIO(descriptor) as file:

@@ -23,7 +23,7 @@ from .scanner import Scanner
 from .streams import StreamScanner
 
 Task = tuple[Any, ...]
-_WATCH_SECONDS = 0.05
+_WATCH_SECONDS = 0.1
 _LAST_WORDS = ("done", "collated", "made", "broken")
 
 

@@ -54,6 +54,7 @@ class Scanner:
         self._stream: Any = None
         self._printer: Printer | None = None
         self._files_read = 0
+        self._read_in_task: set[str] = set()
         # Spent on fingerprints and limits, which is no reason to call the samples slow.
         self._own_seconds = 0.0
 
@@ -103,8 +104,7 @@ class Scanner:
         if files.is_data(path):
             self._heartbeat.add_file(path)
             self._files_read += 1
-            folder, _, name = path.rpartition("/")
-            self._found.folders.add((folder, os.path.splitext(name)[1]))
+            self._read_in_task.add(path)
 
     def _get(self, position: int) -> Any:
         key = self._keys[position]
@@ -138,6 +138,8 @@ class Scanner:
             self._printer.flush(self._found)
             events.file_read.add(self._note_file)
         found, self._found = self._found, Findings(stop)
+        found.folders = {(p.rpartition("/")[0], os.path.splitext(p)[1]) for p in self._read_in_task}
+        self._read_in_task.clear()
         found.stop = stop
         self._pipe.send((message, found))
 
@@ -168,6 +170,12 @@ class Scanner:
             self._send(position, "nonfinite", partial(Failure, value, path), f"{value} in {path}")
         if classes and (wrong := labels.fault(classes)) is not None:
             self._send(position, "label", lambda: wrong)
+        if self._printer is not None or self._job.limits:
+            self._compare(position, sample, files_before)
+        return sample
+
+    def _compare(self, position: int, sample: Any, files_before: int) -> None:
+        """With the model's limits, and by its fingerprints with the other datasets."""
         began = time.perf_counter()
         if self._printer is not None:
             read = self._heartbeat.files() if self._files_read > files_before else []
@@ -177,7 +185,6 @@ class Scanner:
         for breach in self._limits.of_sample(position, sample):
             self._note_breach(position, breach)
         self._own_seconds += time.perf_counter() - began
-        return sample
 
     def _note_breach(self, position: int, breach: Breach) -> None:
         self._send(

@@ -19,7 +19,7 @@ from .pool import Pool, Slot, Task
 from .recheck import Recheck
 from .results import STILL_LOADS, Fault, ScanResults
 
-_PROGRESS_SECONDS = 0.2
+_PROGRESS_SECONDS = 0.25
 _LOOK_SECONDS = 3.0
 
 
