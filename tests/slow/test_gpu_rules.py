@@ -175,3 +175,28 @@ def test_a_broken_library_of_kernels_is_not_reported_as_missing(job):
     job.environment["PYTHONPATH"] = str(job.folder / "site-packages")
     result = job.script("import apex").check()
     assert "what_it_needs" in result.stdout and "named 'apex'" not in result.stdout
+
+
+@needs_no_gpu
+@pytest.mark.parametrize(("kept", "alarms"), [("kept", ["device-memory"]), ("kept[-2:]", [])])
+def test_a_loop_that_fills_a_real_device_is_followed_on_the_stand_in(job, kept, alarms):
+    job.write("bin/nvidia-smi", "#!/bin/sh\necho 24576\n").chmod(0o755)
+    job.environment["PATH"] = f"{job.folder / 'bin'}:{job.environment['PATH']}"
+    script = f"""
+        device, kept = "cuda" if torch.cuda.is_available() else "cpu", []
+        if device == "cpu":
+            sys.modules["ddpdoctor.probe.devices.context"].context.note_initialised()
+            torch.cuda.memory_allocated = lambda: len(kept) << 20
+        net = torch.nn.Linear(2, 1).to(device)
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for step in range(100_000):
+            optimizer.zero_grad()
+            net(torch.ones(2, device=device)).sum().backward()
+            optimizer.step()
+            kept = {kept} + [torch.zeros(1 << 18, device=device) if device == "cuda" else None]
+    """
+    job.write("train.py", script, AS_IF_REAL + HEADER)
+    result = job.rehearse()
+    assert (result.status, result.alarms()) == (len(alarms), alarms)
+    assert result.report["run"]["devices"] == "CUDA, real"
+    assert ("memory" in result.report["run"]) == bool(alarms)
