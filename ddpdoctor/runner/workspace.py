@@ -7,7 +7,7 @@ import os
 import shlex
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ..errors import WrongUse
@@ -25,11 +25,14 @@ _SITECUSTOMIZE = _PACKAGE / "probe" / "sitecustomize.py"
 _LONGEST_TEMP_PATH = 45
 _AMPLE_BYTES = 256 << 20
 _CLEARED = (
-    *("SLURM_", "OMPI_", "PMI_", "PMIX_", "MV2_", "TORCHELASTIC_"),
+    *("SLURM_", "TORCHELASTIC_"),
     *("PADDLE_TRAINER", "PADDLE_MASTER", "PADDLE_CURRENT_ENDPOINT"),
     *("GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE", "NODE_RANK"),
     *("LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE", "PYTHONINSPECT"),
 )
+# Unless an MPI launcher has started ddpdoctor, these are settings that MPI may need to start here.
+_OF_MPI = ("OMPI_", "PMI_", "PMIX_", "MV2_")
+_MPI_RANKS = {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK"}
 _KEPT = ("SLURM_TMPDIR", "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")
 
 
@@ -88,12 +91,18 @@ def _drawbacks(folder: str) -> tuple[bool, bool]:
     return _free(folder) < _AMPLE_BYTES, bool(os.statvfs(folder).f_flag & os.ST_NOEXEC)
 
 
-def _environment(folder: RunFolder, plan: Plan, target: Target) -> dict[str, str]:
-    environment = {
+def inherited(ours: Mapping[str, str]) -> dict[str, str]:
+    """Less what says that ddpdoctor itself is a rank."""
+    cleared = _CLEARED + (_OF_MPI if _MPI_RANKS & ours.keys() else ())
+    return {
         name: value
-        for name, value in os.environ.items()
-        if name in _KEPT or not (name == "RANK" or name.startswith(_CLEARED))
+        for name, value in ours.items()
+        if name in _KEPT or not (name == "RANK" or name.startswith(cleared))
     }
+
+
+def _environment(folder: RunFolder, plan: Plan, target: Target) -> dict[str, str]:
+    environment = inherited(os.environ)
     plan.shells_devices = {n: environment[n] for n in DEVICE_LISTS.values() if n in environment}
     if target.is_shell:
         environment.update(batch.missing_commands())
