@@ -166,6 +166,10 @@ class RunFolder:
     def opened(self, pid: int) -> str:
         return self.note(f"opened-{pid}")
 
+    def top_flag(self, pid: int) -> str:
+        """This is the process that ddpdoctor itself started."""
+        return self.note(f"top-{pid}")
+
     def shutdown_flag(self, pid: int) -> str:
         return self.note(f"shutdown-{pid}")
 

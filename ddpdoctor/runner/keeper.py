@@ -85,6 +85,7 @@ class Keeper:
         # With a session of its own the group would be an orphan, and gVisor hangs such a group up
         # if one member ends while another is stopped, as a scanner is on its way to its tracer.
         os.setpgid(0, 0)
+        Path(self._folder.top_flag(os.getpid())).touch()
         os.chdir(self._orders["cwd"])
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)

@@ -10,7 +10,7 @@ from . import patching
 from .patching import Patch
 from .registry import Registry
 
-# boot.py says which commands install each of these, and in which order.
+# features.py says which commands install each of these, and in which order.
 Feature = Literal[
     "shutdown", "guard", "script", "launch", "devices", "loaders", "matrix", "scan", "first-step",
     "seeding", "shortening", "training",

@@ -153,11 +153,11 @@ class Process:
 
     @contextlib.contextmanager
     def in_scan(self, loader: str) -> Iterator[None]:
-        self.scanning = loader
+        before, self.scanning = self.scanning, loader
         try:
             yield
         finally:
-            self.scanning = ""
+            self.scanning = before
 
     @property
     def is_worker(self) -> bool:

@@ -220,13 +220,16 @@ class _Builtin:
         return self._name
 
 
-def install() -> None:
+def spare_imports() -> None:
+    """Importing a framework looks at thousands of files."""
     view()
-    # Importing a framework looks at thousands of files.
     patching.install(
         replace(_IMPORTER, "_path_stat", lambda real: functools.partial(_stat, True)),
         wrap(_IMPORTER, "FileLoader.get_data", _read_module),
     )
+
+
+def install() -> None:
     replacements: dict[str, Callable[..., Any]] = {
         "open": _os_open,
         "stat": functools.partial(_stat, True),

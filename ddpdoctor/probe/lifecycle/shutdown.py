@@ -2,13 +2,15 @@
 
 A native thread that asks for the GIL then aborts the process. Gloo's threads do so by chance, even
 after `destroy_process_group`; so does a prefetching thread that a shortened loop left at work.
-The shutdown still runs, as it closes the job's files.
+The shutdown closes the job's files, so it is skipped only where nobody will read those.
 """
 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -28,8 +30,21 @@ def _on_finishing(reason: FinishReason) -> None:
 
 
 def _mark() -> None:
-    if os.getpid() in _ended_well:
-        os.close(os.open(process.folder.shutdown_flag(os.getpid()), os.O_CREAT, 0o600))
+    if os.getpid() not in _ended_well:
+        return
+    os.close(os.open(process.folder.shutdown_flag(os.getpid()), os.O_CREAT, 0o600))
+    if _is_end_of_scan():
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        os._exit(0)
+
+
+def _is_end_of_scan() -> bool:
+    """Tearing a framework down takes up to a second, and says nothing about the data."""
+    plan = process.plan
+    is_last = os.path.exists(process.folder.top_flag(os.getpid()))
+    return plan.command == "scan-dataset" and is_last and not plan.writable
 
 
 def _wait(real: Callable[..., tuple[int, int]], /, *args: Any) -> tuple[int, int]:

@@ -21,13 +21,24 @@ _CHUNK_SECONDS, _MAX_CHUNK = 0.5, 50_000
 # With no sample loaded, this many hangs mean that it is not about the samples.
 _HOPELESS_HANGS = 6
 _HISTORY, _HISTORIES = 20_000, 50
+Meanwhile = Callable[[Sweep], None]
 
 
 class RangeSweep(Sweep):
-    def __init__(self, assignment: Assignment, name: str, total: int, drawn: set[Any] | None):
-        """Its progress is saved under `name`."""
+    def __init__(
+        self,
+        assignment: Assignment,
+        name: str,
+        total: int,
+        drawn: set[Any] | None,
+        meanwhile: Meanwhile | None = None,
+    ):
+        """Its progress is saved under `name`.
+
+        `meanwhile` is called while the scanners work, if it becomes clear what a good batch is.
+        """
         super().__init__(assignment, total, drawn)
-        self._name = name
+        self._name, self._meanwhile = name, meanwhile
         self._saver = saved.Saver(name, assignment, self._to_save)
         self._cluster: Cluster | None = None
         self._ranges: deque[tuple[int, int, bool]] = deque()
@@ -102,7 +113,14 @@ class RangeSweep(Sweep):
         if self._cluster is not None:
             self._cluster.tick()
         self._saver.save()
+        if self._meanwhile and self._cluster is None and self._is_all_alike():
+            meanwhile, self._meanwhile = self._meanwhile, None
+            meanwhile(self)
         return super()._tick()
+
+    def _is_all_alike(self) -> bool:
+        is_sound = not (self.results.faults or self.results.unlisted)
+        return is_sound and self.results.shapes.is_settled(self._wanted)
 
     def _next_range(self, take_more: Callable[[], list[tuple[int, int]]]) -> Task | None:
         while self._ranges or self._refill(take_more):

@@ -6,6 +6,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -17,13 +18,13 @@ from ..core import events
 from ..core.process import process
 from ..introspect import values
 from ..lifecycle import stopping
-from ..loaders import adapters, capture, inventory, replay
+from ..loaders import adapters, capture, inventory, matrix, replay
 from ..loaders.tracked_loader import TrackedLoader
 from . import batches, fingerprints, handlers, trials
 from .assignment import Assignment
 from .dealer import dealer
 from .learning import learning
-from .range_sweep import RangeSweep
+from .range_sweep import Meanwhile, RangeSweep
 from .selection import Selection, select
 from .stream_sweep import StreamSweep
 from .sweep import Sweep
@@ -131,8 +132,25 @@ def _limits_for(facts: Loader) -> Learnt:
 
 def _scan(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
     """Then leave one good batch to a trial. Returns the sweep, if one was made for this loader."""
-    facts, keys = selection.job.facts, selection.job.keys
+    facts = selection.job.facts
     sweep = _scan_once(tracked, selection)
+    if not facts.trials:
+        _plan_trial(tracked, selection, sweep)
+    return sweep if sweep and sweep.facts is facts else None
+
+
+def _try_meanwhile(tracked: TrackedLoader, selection: Selection, sweep: Sweep) -> None:
+    """A forked worker that only stacks runs none of the job's code in this process."""
+    facts = selection.job.facts
+    is_harmless = facts.workers and facts.method == "fork" and facts.default_collate
+    if is_harmless and selection.drawn is None:
+        _plan_trial(tracked, selection, sweep)
+        with process.in_scan(""):
+            matrix.run_as_configured(tracked)
+
+
+def _plan_trial(tracked: TrackedLoader, selection: Selection, sweep: Sweep | None) -> None:
+    facts, keys = selection.job.facts, selection.job.keys
     bad = sweep.unusable() if sweep else set()
     if selection.drawn is not None:
         _leave_out(tracked, [values.plain_index(keys[position]) for position in bad])
@@ -145,7 +163,6 @@ def _scan(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
         cell = Trial(tracked.key, process.rank, method, workers, as_configured=True)
         facts.trials.append(cell)
         tracked.waiting.append(cell)
-    return sweep if sweep and sweep.facts is facts else None
 
 
 def _identity(job: Assignment) -> tuple[int, int]:
@@ -177,7 +194,7 @@ def _scan_once(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
     name += "" if process.claim(f"first-scan-{facts.key}") else f" on rank {process.rank}"
     if facts.framework and capture.has_other_data():
         job.prints = fingerprints.name_for(job)
-    sweep = _sweep(selection, _limits_for(facts), name)
+    sweep = _sweep(selection, _limits_for(facts), name, partial(_try_meanwhile, tracked, selection))
     _state.scanned[identity] = (tracked, sweep)
     return sweep
 
@@ -198,7 +215,9 @@ def _scan_again(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
     return sweep
 
 
-def _sweep(selection: Selection, learnt: Learnt, name: str) -> Sweep:
+def _sweep(
+    selection: Selection, learnt: Learnt, name: str, meanwhile: Meanwhile | None = None
+) -> Sweep:
     job = selection.job
     job.limits = learnt.limits
     if learnt.limits:
@@ -207,7 +226,7 @@ def _sweep(selection: Selection, learnt: Learnt, name: str) -> Sweep:
         sweep = (
             StreamSweep(job, name, selection.total)
             if job.facts.stream
-            else RangeSweep(job, name, selection.total or 0, selection.asked_for)
+            else RangeSweep(job, name, selection.total or 0, selection.asked_for, meanwhile)
         )
         sweep.run()
     return sweep

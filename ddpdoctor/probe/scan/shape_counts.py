@@ -109,6 +109,12 @@ class ShapeCounts:
         room = _LISTED if len(table) < 20 else _LISTED // 100
         group.positions += positions[: max(0, room - len(group.positions))]
 
+    def is_settled(self, total: int) -> bool:
+        """All are alike so far, and any other form among the rest of `total` would be odd."""
+        least = total * _USUAL_SHARE["size"]
+        groups = (group for table in self._tables.values() for group in table.values())
+        return bool(self._tables) and all(group.count >= least for group in groups)
+
     def first_of_each_size(self) -> list[int]:
         """The position of the first sample of each size, for the first field whose size varies."""
         tables = (

@@ -14,7 +14,7 @@ from .conftest import probe_forgotten
 PROBE = ROOT / "ddpdoctor/probe"
 FEATURES = ["guard", "devices", "launch", "lifecycle", "loaders", "scan", "training", "shortening"]
 # Each may import itself and those before it.
-ORDER = ["core", "introspect", "memory", *FEATURES, "integrations", "entry", "boot"]
+ORDER = ["core", "introspect", "memory", *FEATURES, "integrations", "entry", "features", "boot"]
 
 
 def name_of(path):
@@ -118,8 +118,8 @@ def test_each_module_can_be_imported_alone(monkeypatch):
             importlib.import_module(f"ddpdoctor.probe.{name}")
 
 
-def test_boot_has_a_row_for_every_feature_that_can_be_patched_for(probe):
-    rows = [row.feature for row in probe["boot"].FEATURES]
+def test_there_is_a_row_for_every_feature_that_can_be_patched_for(probe):
+    rows = [row.feature for row in probe["features"].FEATURES]
     assert sorted(rows) == sorted(typing.get_args(probe["core.integration"].Feature))
 
 
