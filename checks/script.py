@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ddpdoctor.evidence.base import Failure
 from ddpdoctor.evidence.job import Crash
-from ddpdoctor.evidence.messages import abridged
+from ddpdoctor.evidence.messages import NATIVE_FRAME, abridged
 from ddpdoctor.evidence.view import Evidence
 from ddpdoctor.finding import Finding, Fix, check
 
@@ -17,9 +17,8 @@ from .known_errors import with_cause
 
 _TAIL_LINES = 8
 _TRACEBACK = re.compile(r"^(\[rank\d+\]: )?(Traceback \(most recent|Fatal Python error)", re.M)
-# What the C++ runtime prints of an exception that nothing caught, and the frames that torch adds.
+# What the C++ runtime prints of an exception that nothing caught.
 _UNCAUGHT = re.compile(r"terminate called after throwing an instance of '(.+)'\s+what\(\): +(.+)")
-_NATIVE_FRAME = re.compile(r"frame #\d+: ")
 
 
 @check("script-crash", is_symptom=True)
@@ -67,7 +66,7 @@ def _tail(output: str, crash: Crash) -> str:
     tracebacks = list(_TRACEBACK.finditer(output)) if crash.failure.frames else []
     before = output[: tracebacks[0].start()] if tracebacks else output
     lines = [line.rpartition("\r")[2] for line in before.replace("\r\n", "\n").split("\n")]
-    lines = [line[:200] for line in lines if line.strip() and not _NATIVE_FRAME.match(line)]
+    lines = [line[:200] for line in lines if line.strip() and not NATIVE_FRAME.match(line)]
     return "\n".join(lines[-_TAIL_LINES:])
 
 

@@ -233,6 +233,7 @@ def fix(
     verbose: o.Verbose = False,
 ) -> None:
     """Print a patch that was tried and cured its finding. The report goes to stderr."""
+    _give_head_start(context)
     from .fix import run
 
     settings, reporting = _settings(context, "apply", "rehearse")
@@ -292,10 +293,14 @@ def _settings(context: typer.Context, *own: str) -> tuple[Settings, Reporting]:
     return examine.Settings(**parameters), reporting
 
 
-def _examine(context: typer.Context) -> None:
+def _give_head_start(context: typer.Context) -> None:
     from ..runner import job
 
     context.with_resource(job.head_start())
+
+
+def _examine(context: typer.Context) -> None:
+    _give_head_start(context)
     from .examine import run
 
     raise typer.Exit(run(cast("Command", context.info_name), *_settings(context)))

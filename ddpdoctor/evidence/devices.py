@@ -33,6 +33,11 @@ class Accelerator(Record):
     was_counted: bool = False
 
 
+def is_real_device(seen: list[Accelerator]) -> bool:
+    """The latest record is of the run that counts."""
+    return bool(seen) and not seen[-1].simulated
+
+
 @dataclass
 class DeviceInWorker(Record):
     """A loader used a device. `trial` is empty in a scan; `held` is a stored tensor's path."""

@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 
 _COLOUR = re.compile(r"\x1b\[[0-9;:]*[mK]")
+NATIVE_FRAME = re.compile(r"frame #\d+")
 # Native stacks, rules and headings, and advice that comes with every error of a library.
 _FILLER = re.compile(
-    r"\W*$|frame #\d+|\d+ {2,}\S|Exception raised from |C\+\+ Traceback|Error Message Summary"
+    rf"{NATIVE_FRAME.pattern}|\W*$|"
+    r"\d+ {2,}\S|Exception raised from |C\+\+ Traceback|Error Message Summary"
     r"|Not support stack backtrace|CUDA kernel errors might be|For debugging consider passing"
     r"|Compile with `?TORCH_USE_CUDA_DSA|Search for `cudaError|\w+: (registered|fallthrough reg)"
 )

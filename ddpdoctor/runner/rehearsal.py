@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 
 from ..evidence.base import Attribution, Failure, Record
-from ..evidence.devices import Accelerator
+from ..evidence.devices import Accelerator, is_real_device
 from ..evidence.full_size import (
     DeviceFilling,
     DeviceLimit,
@@ -134,7 +134,7 @@ class Rehearsal(Resuming):
 
     def _needs_forecast(self, last: Attempt, at_real_size: Attempt | None) -> bool:
         """Beside a real device; or where two ranks need other memory than the real ones."""
-        if any(not seen.simulated for seen in last.of(Accelerator)[-1:]):
+        if is_real_device(last.of(Accelerator)):
             filling = max((each.total for each in last.of(DeviceFilling)), default=0)
             limit = self._limit
             return limit is not None and (limit.is_given or filling > limit.size * _NOTABLE_SHARE)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..evidence.base import Record
-from ..evidence.devices import Accelerator
+from ..evidence.devices import Accelerator, is_real_device
 from ..evidence.full_size import (
     PARTS,
     Checkpoints,
@@ -134,7 +134,7 @@ def lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
 
 
 def ran_on_real_device(evidence: Evidence) -> bool:
-    return any(not seen.simulated for seen in evidence.of(Accelerator)[-1:])
+    return is_real_device(evidence.of(Accelerator))
 
 
 def gaps(evidence: Evidence) -> Iterator[NotExamined]:

@@ -1,11 +1,8 @@
 """Wrong use that is plain from the command line gets one clear message and exit status 2."""
 
-import contextlib
-import sys
-
 import pytest
 
-from ddpdoctor.cli.app import main
+from .command_line import doctor
 
 
 @pytest.mark.parametrize(
@@ -24,18 +21,13 @@ from ddpdoctor.cli.app import main
         (f"attach {2**22 + 1}", "no such process"),
     ],
 )
-def test_wrong_use(job, monkeypatch, capsys, line, message):
+def test_wrong_use(job, monkeypatch, line, message):
     job.write("train.py", "print('training')")
     before = job.contents()
     monkeypatch.chdir(job.folder)
     monkeypatch.setenv("COLUMNS", "200")
-    monkeypatch.setattr("ddpdoctor.runner.job.head_start", contextlib.nullcontext)
-    monkeypatch.setattr("ddpdoctor.runner.machine.guard_obstacle", lambda: "")
-    monkeypatch.setattr(sys, "argv", ["ddpdoctor", *line.split()])
-    with pytest.raises(SystemExit) as ending:
-        main()
-    stdout, stderr = capsys.readouterr()
-    assert (ending.value.code, stdout) == (2, "")
-    assert message in stderr
-    assert "Traceback" not in stderr
+    answer = doctor(*line.split())
+    assert (answer.status, answer.stdout) == (2, "")
+    assert message in answer.stderr
+    assert "Traceback" not in answer.stderr
     assert job.contents() == before

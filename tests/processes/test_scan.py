@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 import pytest
 
-from ..support import FORK_ONLY, indexes_of, text_of
+from ..support import FORK_ONLY, HEADER, indexes_of, text_of
 
 
 @pytest.fixture(scope="module")
@@ -133,3 +133,51 @@ def test_a_dataset_that_gets_its_loader_after_training_is_scanned(job):
     assert indexes_of(result.finding("sample-error")) == [25]
     assert len(result.report["loaders"]) == 2
     assert "dataset parts['valid']" in job.check(*FORK_ONLY).not_examined
+
+
+def test_the_real_worker_is_tried_while_the_last_samples_load(job):
+    job.script(
+        """
+        import itertools, os, time
+
+        class Waiting(Dataset):
+            def __len__(self):
+                return 400
+            def __getitem__(self, i):
+                if i == 0:
+                    os.mkdir("again" if os.path.exists("once") else "once")
+                while i == 399 and not os.path.exists("again"):
+                    time.sleep(0.02)
+                return torch.zeros(3)
+
+        for batch in DataLoader(Waiting(), 4, num_workers=2, multiprocessing_context="fork"):
+            pass
+        """
+    ).scan().assert_passes()
+
+
+UNCLOSED = """
+import sys
+log = open(sys.argv[1], "w")
+log.write("the end")
+for batch in DataLoader(range(8), 4):
+    pass
+"""
+
+
+@pytest.mark.parametrize("command", [("scan-dataset",), ("check", "--workers", "0")])
+def test_an_unclosed_file_is_whole_where_the_job_may_really_write(job, command):
+    job.script(UNCLOSED)
+    job.run(*command, "--allow-write", "out", "train.py", "--", "out/log").assert_passes()
+    assert (job.folder / "out/log").read_text() == "the end"
+
+
+def test_an_unclosed_file_is_whole_for_the_program_that_started_the_script(job):
+    job.write("inner.py", UNCLOSED, HEADER)
+    job.script(
+        """
+        import subprocess, sys
+        subprocess.run([sys.executable, "inner.py", "log"], check=True)
+        assert open("log").read() == "the end"
+        """
+    ).scan().assert_passes()

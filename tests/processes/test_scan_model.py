@@ -143,6 +143,21 @@ def test_a_suspect_that_the_model_takes_is_no_fault(job):
     ).assert_passes()
 
 
+def test_a_limit_that_cannot_be_read_does_not_hide_another(job):
+    result = scan(
+        job,
+        """
+        def make(i):
+            ids = tokens(i, 9)
+            ids[2] = 50 if i == 150 else ids[2]
+            return row(ids, tokens(i, 9).to_sparse() if i == 150 else None)
+        train(DataLoader(Made(make), 1), Speller(), spelling)
+        """,
+    )
+    assert indexes_of(result.finding("sample-invalid", about="Speller.words")) == [150]
+    assert result.not_examined.count("batch['labels'] of some samples") == 1
+
+
 def test_a_last_batch_of_one_is_tried(job):
     result = scan(
         job,

@@ -143,6 +143,72 @@ def test_each_column_of_a_table_has_its_own_limit(job):
     assert indexes_of(only_error(result)) == [2500]
 
 
+@pytest.mark.parametrize("shifted", ["ids + starts", "starts[None] + ids", "ids.add_(starts)"])
+def test_columns_that_share_a_table_by_their_offsets(job, shifted):
+    result = scan(
+        job,
+        f"""
+        pairs = torch.stack([torch.arange(3000) % 10, torch.arange(3000) % 500], 1)
+        pairs[2500, 1], pairs[2600, 0] = 500, -1
+        starts = torch.tensor([0, 10]).cuda()
+        def loss(model, ids):
+            ids = ids.cuda()
+            return model({shifted}).sum()
+        train(DataLoader(pairs, 8, shuffle=True), nn.Embedding(510, 4), loss)
+        """,
+    )
+    found = [(f["severity"], indexes_of(f)) for f in result.findings("sample-invalid")]
+    assert sorted(found) == [("error", [2500]), ("error", [2600])] and len(result.alarms()) == 2
+
+
+@pytest.mark.parametrize("joined", ["torch.cat(texts)", "pad_sequence(texts, True, -1)"])
+@pytest.mark.parametrize("letter", [49, 50])
+def test_the_targets_of_ctc(job, joined, letter):
+    result = scan(
+        job,
+        f"""
+        def make(i):
+            text = tokens(i)
+            text[3] = {letter} if i == 150 else text[3]
+            return text
+        def collate(texts):
+            return torch.rand(60, len(texts), 3), {joined}, [len(text) for text in texts]
+        def loss(model, batch):
+            frames, texts, lengths = batch
+            chances = model(frames.cuda()).log_softmax(2)
+            return F.ctc_loss(chances, texts.cuda(), [60] * len(lengths), lengths)
+        train(DataLoader(Made(make), 4, shuffle=True, collate_fn=collate), nn.Linear(3, 50), loss)
+        """,
+    )
+    (limit,) = result.report["loaders"][0]["scan"]["limits"]
+    assert (limit["layer"], limit["kind"], limit["high"]) == ("ctc_loss", "class", 49)
+    if letter == 49:
+        result.assert_passes()
+    else:
+        assert indexes_of(only_error(result)) == [150]
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_buffer_of_positions_is_whole_again_after_a_suspect(job, skips):
+    result = scan(
+        job,
+        TOO_LONG
+        + f"""
+model, places = Speller().cuda(), torch.arange(200).cuda()
+for ids in DataLoader(Made(lambda i: make(i)["ids"]), 1, shuffle=True):
+    ids = ids.cuda()
+    loss = (model.words(ids) + model.places(places[: ids.shape[1]])).sum()
+    if ids.shape[1] <= 32:
+        print("whole" if places.tolist() == list(range(200)) else "spoilt", flush=True)
+    if not ({skips} and ids.shape[1] > 32):
+        loss.backward()
+""",
+        "-v",
+    )
+    assert indexes_of(only_error(result)) == [150]
+    assert result.stderr.count("whole") > 2 and "spoilt" not in result.stderr
+
+
 def test_labels_that_index_a_tensor(job):
     result = scan(
         job,

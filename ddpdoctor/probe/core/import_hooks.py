@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import gc
 import importlib.util
@@ -79,6 +80,7 @@ def _without_collections() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or the script's globals stay, and its open files unwritten
         if was_enabled:
             gc.enable()
 

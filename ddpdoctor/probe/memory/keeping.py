@@ -45,6 +45,34 @@ def rise(held: list[int]) -> float:
     return min(gains[-3:]) if len(held) >= _FEWEST_TURNS and min(gains) > 0 else 0
 
 
+def _suspected_rise(held: list[int], is_over_epochs: bool) -> float:
+    """Each epoch is slow, so two must do for a suspicion."""
+    return held[1] - held[0] if is_over_epochs and len(held) == 2 else rise(held)
+
+
+def _in_all(per_turn: float, turns: float) -> float:
+    return per_turn * (HORIZON if turns == math.inf else turns)
+
+
+class _Filling:
+    """On a real device, which tells how much it holds and not what."""
+
+    def __init__(self, loop: str, place: Frame | None) -> None:
+        self._loop, self._place = loop, place
+        self.held: list[int] = []
+
+    def sample(self) -> None:
+        if (size := REALLY_HELD.ask()) is not None:
+            self.held.append(size)
+
+    def report(self, turns: float, is_over_epochs: bool) -> None:
+        per_turn = _suspected_rise(self.held, is_over_epochs)
+        total = _in_all(per_turn, turns)
+        if total >= _NEGLIGIBLE and self._loop not in _reported:
+            _reported.add(self._loop)
+            process.emit(DeviceFilling(self._place, int(per_turn), int(total)))
+
+
 class Keeping:
     """Of one pass through a loop."""
 
@@ -52,7 +80,7 @@ class Keeping:
         self._loop, self._place = loop, place
         self._is_over_epochs = False
         self._held: list[int] = []
-        self._really_held: list[int] = []
+        self._filling = _Filling(loop, place)
         self._peaks: list[int] = []
         self._blocks_made: list[int] = []
         self._mark, self._began = ledger.mark(), process.now()
@@ -65,28 +93,16 @@ class Keeping:
         self._blocks_made.append(ledger.blocks_made)
         self._peaks.append(ledger.peak_since(self._mark))
         self._mark = ledger.mark()
-        if (size := REALLY_HELD.ask()) is not None:
-            self._really_held.append(size)
-
-    def _rise_of(self, held: list[int]) -> float:
-        """Each epoch is slow, so two must do for a suspicion."""
-        return held[1] - held[0] if self._is_over_epochs and len(held) == 2 else rise(held)
-
-    def _report_real_device(self, turns: float) -> None:
-        per_turn = self._rise_of(self._really_held)
-        total = per_turn * (HORIZON if turns == math.inf else turns)
-        if total >= _NEGLIGIBLE and self._loop not in _reported:
-            _reported.add(self._loop)
-            process.emit(DeviceFilling(self._place, int(per_turn), int(total)))
+        self._filling.sample()
 
     def _per_turn(self, turns: float) -> int:
         """0 if it is of no account. Joining what is kept into one tensor raises the peak twice."""
-        kept = self._rise_of(self._held)
+        kept = _suspected_rise(self._held, self._is_over_epochs)
         if self._is_over_epochs:
             is_inner = any(loop != self._loop for loop in _reported)
             if is_inner or kept <= 0 or not process.plan.gpu_memory:
                 return 0
-        if not kept or kept * (HORIZON if turns == math.inf else turns) < _NEGLIGIBLE:
+        if not kept or _in_all(kept, turns) < _NEGLIGIBLE:
             return 0
         if not self._is_kept(kept):
             return 0
@@ -122,8 +138,8 @@ class Keeping:
 
     def report(self, turns: float, passes: float, trains: bool) -> None:
         """`turns` are those of one pass in the real job, which makes `passes` of them."""
-        if self._really_held:
-            self._report_real_device(turns * passes)
+        if self._filling.held:
+            self._filling.report(turns * passes, self._is_over_epochs)
             return
         kept, seen = int(rise(self._held)), len(self._held)
         is_confirmed = self._is_confirmed() or seen >= max(turns, _FEWEST_TO_CONFIRM)

@@ -29,12 +29,17 @@ class Origin(NamedTuple):
     is_exact: bool = True
     # Going by its place in memory, it is this column of a table.
     column: int | None = None
+    # What has been added to each of its columns, so that they can share one table.
+    offsets: tuple[int, ...] = ()
 
 
 class Layer(NamedTuple):
     name: str
     place: Frame | None
     size: int
+    low: int = 0
+    is_loss: bool = False
+    ignore_index: int | None = None
 
 
 # Gets each array of a batch that is to be followed, and its origin.
@@ -71,28 +76,35 @@ class Learning:
         if loader not in self._lessons:
             self._lessons[loader] = _Lesson(list(arrays), size)
 
-    def note_lookup(
-        self, origin: Origin, indexes: Any, layer: Layer, low: int, ignore_index: int | None
-    ) -> None:
-        """The indexes come from the batch's fields. Only a loss has `ignore_index`."""
-        lesson, shift = self._lessons[origin.loader], origin.offset
-        if ignore_index is not None and process.plan.num_classes:
+    def note_lookup(self, origin: Origin, indexes: Any, layer: Layer) -> None:
+        """The indexes come from the batch's fields."""
+        if layer.is_loss and process.plan.num_classes:
             return
+        if not origin.offsets:
+            self._note_values(origin, indexes, layer)
+        elif indexes.shape[-1:] == (len(origin.offsets),):
+            for column, offset in enumerate(origin.offsets):
+                one = origin._replace(offset=origin.offset + offset, column=column)
+                self._note_values(one, indexes[..., column], layer)
+
+    def _note_values(self, origin: Origin, indexes: Any, layer: Layer) -> None:
+        lesson, shift = self._lessons[origin.loader], origin.offset
         for path in origin.paths if len(lesson.of_values) < _MOST_LIMITS else ():
             lesson.looked_up.setdefault(path, set()).update(indexes.shape)
             limit = Limit(
-                "index" if ignore_index is None else "class",
+                "class" if layer.is_loss else "index",
                 path,
                 layer.name,
                 layer.place,
                 layer.size,
-                low - shift,
+                layer.low - shift,
                 layer.size - 1 - shift,
                 origin.is_exact,
-                None if ignore_index is None else ignore_index - shift,
+                None if layer.ignore_index is None else layer.ignore_index - shift,
             )
             held = [array for name, array in lesson.arrays if name == path]
-            if _fit(limit, held, indexes - shift if shift else indexes, origin.column):
+            is_fit = _fit(limit, held, indexes - shift if shift else indexes, origin.column)
+            if is_fit and not (origin.offsets and limit.column is None):
                 lesson.of_values.setdefault(limit.identity, limit)
 
     def is_a_length(self, loader: str, length: int) -> bool:

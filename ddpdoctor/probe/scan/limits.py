@@ -21,6 +21,7 @@ from .collating import Collator
 # Labels that are masked at random come out otherwise in so many loads. Once so many samples have
 # stayed masked, the loads are spared.
 _LOADS, _MASKED_FOR_GOOD = 12, 100
+_unreadable: set[str] = set()
 
 
 class Breach(NamedTuple):
@@ -93,6 +94,9 @@ def breaches(limits: Sequence[Limit], data: Any, is_batch: bool) -> list[Breach]
 
 
 def _note_unreadable(limit: Limit, error: Exception) -> None:
+    if limit.identity in _unreadable:
+        return
+    _unreadable.add(limit.identity)
     if process.claim(f"unreadable-{zlib.crc32(ascii(limit.identity).encode())}"):
         what = f"{limit.field_name} of some samples, against {limit.layer}"
         process.emit(

@@ -107,7 +107,7 @@ def _answer(kind: str, arguments: dict[str, Any], group: Any) -> bool:
         with contextlib.suppress(RuntimeError):  # a truth value stays as it is
             arguments["tensor"].detach().mul_(len(members))
     elif kind in ("recv", "irecv"):
-        arguments["tensor"].detach().zero_()
+        _zero(arguments["tensor"])
     elif kind in _RECEIVING and _leaves_results_unwritten():
         _zero(arguments[_RECEIVING[kind]])
     return kind == "monitored_barrier" or (kind in _FROM_ONE_RANK and "object" in kind)

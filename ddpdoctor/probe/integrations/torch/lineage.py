@@ -29,23 +29,28 @@ _CHANGING = {"clamp", "clamp_min", "clamp_max", "masked_fill", "index_put", "fil
 _SHIFTS = {"add": 1, "sub": -1}
 _SHORTEST_SEQUENCE = 3
 _backward_passes: list[bool] = []
-# Positions that were replaced, with what they held: they may be a buffer of the model's.
-_replaced: list[tuple[Any, Any]] = []
+# Positions that were replaced for a batch, with what they held: they may be the model's buffer.
+_replaced: list[tuple[Origin, Any, Any]] = []
 
 
 class _Lookup(NamedTuple):
     indexes: Any
     # How many things they choose from.
     size: int
-    ignore_index: int | None = None
     low: int = 0
+    is_loss: bool = False
+    ignore_index: int | None = None
+    # Where the indexes are padded rows: how many of each row count.
+    lengths: Any = None
 
 
 def _lookups_of(name: str, args: tuple[Any, ...]) -> Iterator[_Lookup]:
     if name in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
         yield _Lookup(args[1], len(args[0]))
     elif name in ("nll_loss_forward", "nll_loss2d_forward"):
-        yield _Lookup(args[1], args[0].shape[args[0].dim() > 1], args[4])
+        yield _Lookup(args[1], args[0].shape[args[0].dim() > 1], 0, True, args[4])
+    elif name in ("_ctc_loss", "_cudnn_ctc_loss"):
+        yield _Lookup(args[1], args[0].shape[-1], 0, True, lengths=args[3])
     elif name in ("gather", "scatter", "scatter_add", "index_select") and args[0].dim():
         yield _Lookup(args[2], args[0].shape[args[1]])
     elif name == "index" and all(i is None or i.element_size() > 1 for i in args[1]):  # no mask
@@ -123,10 +128,11 @@ def _watching() -> AbstractContextManager[None]:
 
 def _derived(name: str, args: tuple[Any, ...], oldest: Origin) -> Origin:
     """The origin of a kernel's result."""
+    args = args[::-1] if name == "add" and _origin_of(args[0]) is None else args
     sources = args[0] if isinstance(args[0], (list, tuple)) else args[:1]
     sources = {"where": args[1:3], "copy": args[1::-1]}.get(name, sources)
     kept = [o for o in map(_origin_of, sources) if o and o.paths and o[:2] == oldest[:2]]
-    if not kept or any(each.offset != kept[0].offset for each in kept):
+    if not kept or len({(each.offset, each.offsets) for each in kept}) > 1:
         return Origin(oldest.loader, oldest.number)
     paths = frozenset().union(*(each.paths for each in kept))
     origin = kept[0]._replace(paths=paths, is_exact=all(each.is_exact for each in kept))
@@ -136,7 +142,17 @@ def _derived(name: str, args: tuple[Any, ...], oldest: Origin) -> Origin:
         return origin._replace(is_exact=False)
     if name in _SHIFTS and len(args) == 2 and type(args[1]) is int:
         return origin._replace(offset=origin.offset + _SHIFTS[name] * args[1])
+    if name == "add" and len(args) == 2 and not origin.offsets and _are_offsets(*args):
+        return origin._replace(offsets=tuple(args[1].reshape(-1).tolist()))
     return Origin(oldest.loader, oldest.number)
+
+
+def _are_offsets(rows: Any, added: Any) -> bool:
+    """One whole number for each column, and none that comes from the data."""
+    if not is_tensor(added) or _origin_of(added) is not None or added.is_floating_point():
+        return False
+    is_row = rows.dim() == 2 and added.shape in (rows.shape[1:], (1, rows.shape[1]))
+    return is_row and rows.shape[1] > 1 and reading.is_readable(added)
 
 
 def _note_lookup(name: str, args: tuple[Any, ...], lookup: _Lookup) -> None:
@@ -145,28 +161,53 @@ def _note_lookup(name: str, args: tuple[Any, ...], lookup: _Lookup) -> None:
     has_values = origin is not None and bool(origin.paths)
     if not (has_values or name == "embedding") or not reading.is_readable(indexes):
         return
-    length = 0 if has_values else _length_of_run(indexes)
-    if (origin := origin or dealer.latest) is None or not (has_values or length):
+    if (origin := origin or dealer.latest) is None:
         return
+    if (
+        _replaced
+        and origin.loader == _replaced[0][0].loader
+        and origin.number > _replaced[0][0].number
+    ):
+        _restore_positions()  # the job has left that batch without a backward pass
+    length = 0 if has_values else _length_of_run(indexes)
+    if not (has_values or length):
+        return
+    counting = _within(indexes, lookup.lengths)
     if not progress.is_past_finish and has_values:
-        layer = _layer(name, args[0], lookup.size)
-        learning.note_lookup(origin, indexes.cpu(), layer, lookup.low, lookup.ignore_index)
+        arrived = indexes if counting is None else indexes[counting]
+        learning.note_lookup(origin, arrived.cpu(), _layer(name, args[0], lookup))
     elif not progress.is_past_finish:
         if not learning.is_a_length(origin.loader, length):
             return
         room = lookup.size - 1 - int(indexes.max())
-        learning.note_positions(origin.loader, _layer(name, args[0], lookup.size), length, room)
+        learning.note_positions(origin.loader, _layer(name, args[0], lookup), length, room)
     is_wrong = (indexes < lookup.low) | (indexes >= lookup.size)
     is_wrong &= indexes != lookup.ignore_index if lookup.ignore_index is not None else True
+    is_wrong &= True if counting is None else counting
     if not is_wrong.any():
         return
-    wrong, layer = int(indexes[is_wrong].max()), _layer(name, args[0], lookup.size)
+    wrong, layer = int(indexes[is_wrong].max()), _layer(name, args[0], lookup)
     message = f"{layer.name} is given {wrong}, and takes {lookup.low} to {lookup.size - 1}"
     dealer.note_refusal(origin, Failure("IndexError", message, frames.stack()))
     if not has_values:
-        _replaced.append((indexes, indexes.clone()))
+        _replaced.append((origin, indexes, indexes.clone()))
     # In place, since autograd has saved this very tensor for the backward pass.
     indexes.masked_fill_(is_wrong, int(lookup.ignore_index == 0))
+
+
+def _restore_positions() -> None:
+    while _replaced:
+        _, indexes, held = _replaced.pop()
+        indexes.copy_(held)
+
+
+def _within(indexes: Any, lengths: Any) -> Any:
+    """A mask of those that are no padding; None if all count."""
+    if lengths is None or indexes.dim() != 2:
+        return None
+    torch = sys.modules["torch"]
+    ends = torch.as_tensor(lengths, device=indexes.device).reshape(-1, 1)
+    return torch.arange(indexes.shape[1], device=indexes.device) < ends
 
 
 def _length_of_run(indexes: Any) -> int:
@@ -212,10 +253,12 @@ def _path_of(layer: Any, model: Any) -> str:
     return ".".join(filter(None, (type(model).__name__, path)))
 
 
-def _layer(kernel: str, table: Any, size: int) -> Layer:
+def _layer(kernel: str, table: Any, lookup: _Lookup) -> Layer:
     called = (f.function for f in frames.stack() if f.file.endswith("nn/functional.py"))
-    name = _name_of(table) or next(called, kernel.removesuffix("_forward"))
-    return Layer(name, frames.caller(), size)
+    name = _name_of(table) or next(called, kernel.removesuffix("_forward").lstrip("_"))
+    return Layer(
+        name, frames.caller(), lookup.size, lookup.low, lookup.is_loss, lookup.ignore_index
+    )
 
 
 def _backward(real: Call, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
@@ -231,9 +274,7 @@ def _backward(real: Call, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     finally:
         _backward_passes.pop()
     with reading.quietly():
-        while _replaced:
-            indexes, held = _replaced.pop()
-            indexes.copy_(held)
+        _restore_positions()
     dealer.after_backward(is_finite)
     return result
 
