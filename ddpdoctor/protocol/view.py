@@ -102,13 +102,6 @@ class View:
             return self.layer + path
         return None if node.origin is None else "/".join([node.origin, *rest]) or "/"
 
-    def is_left_alone(self, path: str) -> bool:
-        """A quick test that neither this entry nor the way to it has changed. False if in doubt."""
-        parent, _, name = path.rpartition("/")
-        folder = self._plain_folders.get(parent)
-        is_ordinary = folder and folder != "/proc" and name not in ("", ".", "..")
-        return bool(is_ordinary) and self.node(f"{folder}/{name}") is None
-
     def exists(self, path: str) -> bool:
         return bool(mode_of(self.locate(path)))
 

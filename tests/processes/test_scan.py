@@ -168,7 +168,8 @@ for batch in DataLoader(range(8), 4):
 @pytest.mark.parametrize("command", [("scan-dataset",), ("check", "--workers", "0")])
 def test_an_unclosed_file_is_whole_where_the_job_may_really_write(job, command):
     job.script(UNCLOSED)
-    job.run(*command, "--allow-write", "out", "train.py", "--", "out/log").assert_passes()
+    line = (*command, "--allow-write", "out", "train.py", "--", "out/log")
+    job.run(*line, may_write=True).assert_passes()
     assert (job.folder / "out/log").read_text() == "the end"
 
 

@@ -124,8 +124,6 @@ def _untrapped(path: Any, follow: bool) -> str:
     """Where the content is. It raises whenever the guard itself had better be asked."""
     seen = view()
     name = _absolute(seen, path)
-    if not follow and seen.is_left_alone(name):
-        return name
     found, is_plain = seen.resolve(name, follow, os.getpid())
     # Its own name, where that will do: someone else may have changed a link on the way.
     real, node = name if is_plain else seen.locate(found), seen.node(found)
