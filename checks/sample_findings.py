@@ -80,12 +80,18 @@ def _leave_out(view: LoaderView, advice: str, samples: list[Sample]) -> Fix:
         return Fix(advice)
     if len(indexes) > _INDEXES_IN_FIX:
         return Fix(f"{advice} {bad_list.LEAVING_OUT.summary}", bad_list.LEAVING_OUT.code)
+    where = f"{view.name}'s dataset"
+    keep = (
+        "keep = [i for i in range(len(dataset)) if i not in bad]\ndataset = Subset(dataset, keep)"
+    )
+    if all(sample.is_in_split for sample in samples):  # the next run may split it otherwise
+        indexes = list(dict.fromkeys(sample.inner_index for sample in samples))
+        where = f"each split of the {samples[0].inner_dataset}"
+        keep = "split.indices = [i for i in split.indices if int(i) not in bad]"
     bad = "\n".join(
         textwrap.wrap(f"bad = {{{', '.join(map(str, indexes))}}}", 70, subsequent_indent=" " * 7)
     )
-    keep = "keep = [i for i in range(len(dataset)) if i not in bad]"
-    code = f"{bad}\n{keep}\ndataset = Subset(dataset, keep)"
-    return Fix(f"{advice} {bad_list.TO_GO_ON}, leave out of {view.name}'s dataset:", code)
+    return Fix(f"{advice} {bad_list.TO_GO_ON}, leave out of {where}:", f"{bad}\n{keep}")
 
 
 def finding_of(

@@ -67,6 +67,8 @@ class Sample(Value):
     # In a stream that was divided: the worker that yields it, and after how many others.
     worker: int | None = None
     worker_position: int | None = None
+    # The loader's dataset is a Subset of the inner one, whose indexes may be drawn in every run.
+    is_in_split: bool = False
 
 
 @dataclass

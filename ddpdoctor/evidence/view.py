@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -31,15 +31,17 @@ class LoaderView:
     facts: Loader
     ranks: dict[int, Loader]
     results: list[TrialEnded] = field(default_factory=list)
+    # In a scan, where an index means nothing without its loader: which one of this name it is.
+    number: int = 1
 
     @property
     def name(self) -> str:
-        return self.facts.name
+        return self.facts.name + f" #{self.number}" * (self.number > 1)
 
     @property
     def variable(self) -> str:
         """For code in a fix."""
-        return "loader" if "(" in self.name else self.name
+        return "loader" if "(" in self.name else self.facts.name
 
     @property
     def cells(self) -> list[TrialEnded]:
@@ -257,9 +259,14 @@ class Evidence:
         ranks: dict[str, dict[int, Loader]] = defaultdict(dict)
         for facts in self.of(Loader):
             ranks[facts.key][facts.rank] = facts
-        return [
+        views = [
             LoaderView(
                 by_rank[min(by_rank)], by_rank, [r for r in results if r.trial.loader == key]
             )
             for key, by_rank in ranks.items()
         ]
+        names: Counter[str] = Counter()
+        for view in views if self.command == "scan-dataset" else ():
+            names[view.facts.name] += 1
+            view.number = names[view.facts.name]
+        return views

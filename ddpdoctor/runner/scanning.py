@@ -42,7 +42,7 @@ class Scan(Examination):
 
     def _follow_up(self, last: Attempt, machine: Machine) -> None:
         evidence = Evidence("scan-dataset", "", [machine, *self._kept, *last.records])
-        unset = {v.facts.key: v.name for v in evidence.loaders if evidence.is_not_set_up(v)}
+        unset = {v.facts.key: v.facts.name for v in evidence.loaders if evidence.is_not_set_up(v)}
         awaited = [*unset.values(), *(idle.name for idle in last.of(IdleDataset))]
         others = [view for view in evidence.loaders if view.facts.key not in unset]
         # With such samples the scan has failed already, and the job would not get far.

@@ -182,3 +182,56 @@ def test_an_unclosed_file_is_whole_for_the_program_that_started_the_script(job):
         assert open("log").read() == "the end"
         """
     ).scan().assert_passes()
+
+
+def test_a_filler_hides_a_damaged_image_but_not_a_missing_label(job):
+    image = cv2.imencode(".jpg", np.zeros((8, 8, 3), np.uint8))[1].tobytes()
+    for number in range(12):
+        job.write(f"{number}.jpg", image[: 200 if number == 7 else None])
+    job.write("0.txt", "3")
+    result = job.script(
+        """
+        from pathlib import Path
+        from PIL import Image
+
+        class Forgiving(Numbers):
+            def __getitem__(self, i):
+                try:
+                    image = Image.open(f"{i}.jpg").convert("L")
+                except OSError:
+                    image = Image.new("L", (8, 8))
+                try:
+                    label = int(Path(f"{i}.txt").read_text())
+                except OSError:
+                    label = 0
+                try:
+                    turn = image.getexif()[274]
+                except KeyError:
+                    turn = 1
+                return np.array(image), label, turn
+
+        for batch in DataLoader(Forgiving(12), 4):
+            pass
+        """
+    ).scan()
+    assert indexes_of(result.finding("sample-warning")) == [7]
+
+
+def test_bad_samples_are_named_by_what_stays_the_same(job):
+    result = job.script(
+        """
+        class Broken(Numbers):
+            def __getitem__(self, i):
+                assert i != self.count - 3
+                return i
+
+        loaders = []
+        for size in (20, 30):
+            loader = DataLoader(random_split(Broken(size), [size, 0])[0], 4)
+            loaders.append(loader)
+        for loader in loaders:
+            list(loader)
+        """
+    ).scan()
+    for name, index in (("loader", 17), ("loader #2", 27)):
+        assert f"bad = {{{index}}}" in text_of(result.finding("sample-error", name))

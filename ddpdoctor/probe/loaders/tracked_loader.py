@@ -129,6 +129,11 @@ def innermost(dataset: Any, index: Any) -> tuple[Any, Any]:
     return dataset, index
 
 
+def is_split_of(dataset: Any, whole: Any) -> bool:
+    is_part = adapters.is_a(dataset, "Subset") and dataset.dataset is whole
+    return is_part and not isinstance(dataset.indices, range)
+
+
 def stored_worker_count(loader: Any) -> str:
     """The attribute, if any, in which the dataset keeps the loader's number of workers."""
     for held in object_graph.walk(object_graph.loader_roots(loader)) if loader.num_workers else ():

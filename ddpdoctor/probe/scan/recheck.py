@@ -15,7 +15,7 @@ from ...evidence.scan import BadSample, Collating, Oddity, Sample
 from ..core.process import process
 from ..guard import files
 from ..introspect import values
-from ..loaders.tracked_loader import innermost
+from ..loaders.tracked_loader import innermost, is_split_of
 from . import blame
 from .assignment import Assignment
 from .pool import Slot, Task
@@ -64,6 +64,7 @@ class Recheck:
             dataset, inner_index = innermost(self._job.loader.dataset, index)
             if dataset is not self._job.loader.dataset:
                 sample.inner_dataset, sample.inner_index = type(dataset).__name__, inner_index
+                sample.is_in_split = is_split_of(self._job.loader.dataset, dataset)
         return sample
 
     def _alone(self, positions: list[int]) -> Iterator[tuple[int, list[Fault], list[str]]]:
