@@ -184,24 +184,25 @@ def test_an_unclosed_file_is_whole_for_the_program_that_started_the_script(job):
     ).scan().assert_passes()
 
 
-def test_a_filler_hides_a_damaged_image_but_not_a_missing_label(job):
+@pytest.mark.parametrize("instead", ['image = Image.new("L", (8, 8))', "return self[i + 1]"])
+def test_a_handler_hides_a_damaged_image_but_not_a_missing_label(job, instead):
     image = cv2.imencode(".jpg", np.zeros((8, 8, 3), np.uint8))[1].tobytes()
     for number in range(12):
         job.write(f"{number}.jpg", image[: 200 if number == 7 else None])
     job.write("0.txt", "3")
     result = job.script(
-        """
+        f"""
         from pathlib import Path
         from PIL import Image
 
         class Forgiving(Numbers):
             def __getitem__(self, i):
                 try:
-                    image = Image.open(f"{i}.jpg").convert("L")
+                    image = Image.open(f"{{i}}.jpg").convert("L")
                 except OSError:
-                    image = Image.new("L", (8, 8))
+                    {instead}
                 try:
-                    label = int(Path(f"{i}.txt").read_text())
+                    label = int(Path(f"{{i}}.txt").read_text())
                 except OSError:
                     label = 0
                 try:
@@ -214,7 +215,8 @@ def test_a_filler_hides_a_damaged_image_but_not_a_missing_label(job):
             pass
         """
     ).scan()
-    assert indexes_of(result.finding("sample-warning")) == [7]
+    (sample,) = result.finding("sample-warning")["samples"]
+    assert (sample["index"], sample["files"]) == (7, ["7.jpg"])
 
 
 def test_bad_samples_are_named_by_what_stays_the_same(job):

@@ -76,7 +76,9 @@ class Recheck:
                 faults.setdefault(position, []).append(details[0])
             if what in ("done", "lost"):
                 found = faults.pop(position, [])
-                opened = [*slot.heartbeat.files(whatever_the_position=True), *slot.opened()]
+                opened = slot.opened()
+                if not any(fault.kind == "swallowed" for fault in found):
+                    opened[:0] = slot.heartbeat.files(whatever_the_position=True)
                 yield position, found, [*(f for fault in found for f in fault.files), *opened]
 
     def at_faults(self, histories: dict[int, list[int]]) -> None:

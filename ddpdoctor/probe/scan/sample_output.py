@@ -7,6 +7,7 @@ import re
 import sys
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from ...evidence.base import Failure
@@ -14,6 +15,7 @@ from ...evidence.messages import without_colours
 from ...evidence.scan import HIDDEN_DAMAGE, FaultKind
 from ..core import frames
 from ..core.process import process
+from ..core.registry import Event
 
 _ABOUT_CODE = (
     DeprecationWarning,
@@ -28,6 +30,7 @@ _NOISE = re.compile(r"\r|it/s\]|^[IW]\d{4} |\b(INFO|DEBUG)\b")
 _NAME_OR_NUMBER = re.compile(r"\S*[\d/'\"]\S*")
 _SWALLOWED: tuple[FaultKind, str] = ("swallowed", "")
 _MAX_MESSAGES, _MAX_GISTS = 8, 1000
+SWALLOWING: Event[Callable[[], None]] = Event()
 _heard: dict[tuple[FaultKind, str], Failure] = {}
 
 
@@ -41,6 +44,7 @@ def note_caught() -> None:
     error = sys.exc_info()[1]
     if process.scanning and process.is_worker and error is not None and _SWALLOWED not in _heard:
         _heard[_SWALLOWED] = frames.describe(error)
+        SWALLOWING.emit()
 
 
 def note_hidden_damage(text: str) -> None:

@@ -55,6 +55,7 @@ class Scanner:
         self._printer: Printer | None = None
         self._files_read = 0
         self._read_in_task: set[str] = set()
+        self._read_until_swallowed: list[str] = []
         # Spent on fingerprints and limits, which is no reason to call the samples slow.
         self._own_seconds = 0.0
 
@@ -96,6 +97,7 @@ class Scanner:
         self._listener = sample_output.Listener()
         self._printer = Printer(self._job) if self._job.prints else None
         events.file_read.add(self._note_file)
+        sample_output.SWALLOWING.add(self._note_swallowing)
         events.sample_progressed.add(self._heartbeat.go_on)
         context.pause_stand_in()
         events.became_worker.emit()
@@ -105,6 +107,10 @@ class Scanner:
             self._heartbeat.add_file(path)
             self._files_read += 1
             self._read_in_task.add(path)
+
+    def _note_swallowing(self) -> None:
+        """What it opens from here on is the good sample that takes the bad one's place."""
+        self._read_until_swallowed = self._heartbeat.files()
 
     def _get(self, position: int) -> Any:
         key = self._keys[position]
@@ -120,7 +126,7 @@ class Scanner:
         if topic in self._full_topics or kind in self._full_topics:
             self._found.unlisted[topic if topic in self._full_topics else kind] += 1
         else:
-            read = self._heartbeat.files()
+            read = self._read_until_swallowed if kind == "swallowed" else self._heartbeat.files()
             self._pipe.send(("fault", Fault(position, kind, describe(), read, detail)))
 
     def _send_error(self, position: int, error: BaseException) -> None:
