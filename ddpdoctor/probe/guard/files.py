@@ -110,6 +110,15 @@ def is_data(path: str) -> bool:
     return not (_NOT_DATA.search(path) or is_ours or descriptors.is_tensor_file(path))
 
 
+def natively_opened(pid: int) -> list[str]:
+    """What the guard has seen it open, if that process asked to be watched."""
+    try:
+        with _real_open(process.folder.opened(pid), "rb") as watched:
+            return os.fsdecode(watched.read()).split("\0")[:-1]
+    except FileNotFoundError:
+        return []
+
+
 def note_read(path: Any) -> None:
     if isinstance(path, _PATHS):
         events.file_read.emit(os.fsdecode(path))

@@ -42,14 +42,6 @@ class Slot:
     # Its latest sign of life, and the job's time when that was noticed.
     last_heard: tuple[float, float] = (0.0, 0.0)
 
-    def opened(self) -> list[str]:
-        """What the guard saw native code open, if the scanner asked to be watched."""
-        try:
-            with open(process.folder.opened(self.process.pid), "rb") as watched:
-                return os.fsdecode(watched.read()).split("\0")[:-1]
-        except FileNotFoundError:
-            return []
-
 
 class Pool:
     """`run` yields each slot's messages, or `("lost", fault, stage)`."""

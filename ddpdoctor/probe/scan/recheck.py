@@ -76,9 +76,10 @@ class Recheck:
                 faults.setdefault(position, []).append(details[0])
             if what in ("done", "lost"):
                 found = faults.pop(position, [])
-                opened = slot.opened()
-                if not any(fault.kind == "swallowed" for fault in found):
-                    opened[:0] = slot.heartbeat.files(whatever_the_position=True)
+                opened = []
+                if not any(fault.kind == "swallowed" for fault in found):  # that has its own
+                    opened = slot.heartbeat.files(whatever_the_position=True)
+                    opened += files.natively_opened(slot.process.pid)
                 yield position, found, [*(f for fault in found for f in fault.files), *opened]
 
     def at_faults(self, histories: dict[int, list[int]]) -> None:

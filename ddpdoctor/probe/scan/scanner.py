@@ -110,7 +110,7 @@ class Scanner:
 
     def _note_swallowing(self) -> None:
         """What it opens from here on is the good sample that takes the bad one's place."""
-        self._read_until_swallowed = self._heartbeat.files()
+        self._read_until_swallowed = [*self._heartbeat.files(), *files.natively_opened(os.getpid())]
 
     def _get(self, position: int) -> Any:
         key = self._keys[position]
