@@ -85,11 +85,14 @@ class View:
         self._moved: dict[str, Node] = {}
         self._links: dict[str, list[Node]] = {}
         self._plain_folders: dict[str, str] = {}
+        # As they were spelt: those in which, and on the way to which, the job has changed nothing.
+        self.untouched_folders: set[str] = set()
 
     def refresh(self) -> None:
         if self.journal.has_news():
             for fields in self.journal.read_new():
                 self._apply(*fields)
+            self.untouched_folders = set()  # last, and a new one: another thread may be adding
 
     def node(self, path: str) -> Node | None:
         node, rest = self._nearest(path)
@@ -178,7 +181,13 @@ class View:
         return seen, is_plain
 
     def forget_folders(self) -> None:
-        self._plain_folders = {}
+        self._plain_folders, self.untouched_folders = {}, set()
+
+    def note_if_untouched(self, spelt: str) -> None:
+        """Of a folder that has just been resolved."""
+        untouched, folder = self.untouched_folders, self._plain_folders.get(spelt)
+        if folder and folder != "/proc" and self.node(folder) is None:
+            untouched.add(spelt)
 
     def is_new_in(self, folder: str, path: str) -> bool:
         """Whether the path is, or is within, an entry that the job has added to the folder."""

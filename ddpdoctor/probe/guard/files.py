@@ -27,10 +27,11 @@ from ..core.process import process
 from ..introspect import descriptors
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_NOT_DATA = re.compile(
-    r"^/(proc|sys|etc|usr/lib|usr/share/(locale|zoneinfo)|lib|lib64|dev(?!/shm/))(/|$)"
-    r"|^/dev/shm/sem\.|/(site|dist)-packages(/|$)|/lib/python\d|\.(pyc?|so[.\d]*)$"
+_OF_THE_SYSTEM = re.compile(
+    r"/(proc|sys|etc|usr/lib|usr/share/(locale|zoneinfo)|lib|lib64|dev(?!/shm/))(/|$)"
+    r"|/dev/shm/sem\."
 )
+_CODE = re.compile(r"/(site|dist)-packages(/|$)|/lib/python\d|\.(pyc?|so[.\d]*)$")
 _PATHS = (str, bytes, os.PathLike)
 _IMPORTER = "_frozen_importlib_external"
 _real_open = io.open
@@ -76,7 +77,7 @@ def view() -> View:
 
 
 def _absolute(seen: View, path: Any) -> str:
-    name = os.fsdecode(path)
+    name = path if type(path) is str else os.fsdecode(path)
     if name.startswith("/"):
         return name
     folder = posix.readlink("/proc/self/cwd", dir_fd=UNTRAPPED)
@@ -107,7 +108,12 @@ def is_protected(path: str) -> bool:
 def is_data(path: str) -> bool:
     """False for the code and system files that loading a sample opens along the way."""
     is_ours = path.startswith(process.folder.notes)
-    return not (_NOT_DATA.search(path) or is_ours or descriptors.is_tensor_file(path))
+    return not (
+        _OF_THE_SYSTEM.match(path)
+        or _CODE.search(path)
+        or is_ours
+        or descriptors.is_tensor_file(path)
+    )
 
 
 def natively_opened(pid: int) -> list[str]:
@@ -121,7 +127,7 @@ def natively_opened(pid: int) -> list[str]:
 
 def note_read(path: Any) -> None:
     if isinstance(path, _PATHS):
-        events.file_read.emit(os.fsdecode(path))
+        events.file_read.emit(path if type(path) is str else os.fsdecode(path))
 
 
 def note_overwrite(path: Any) -> None:
@@ -133,7 +139,11 @@ def _untrapped(path: Any, follow: bool) -> str:
     """Where the content is. It raises whenever the guard itself had better be asked."""
     seen = view()
     name = _absolute(seen, path)
+    folder, _, last = name.rpartition("/")
+    if folder in seen.untouched_folders and not follow and last.strip("."):
+        return name
     found, is_plain = seen.resolve(name, follow, os.getpid())
+    seen.note_if_untouched(folder)
     # Its own name, where that will do: someone else may have changed a link on the way.
     real, node = name if is_plain else seen.locate(found), seen.node(found)
     if not path or real is None or (node and node.is_touched) or found.startswith("/proc/"):
@@ -165,8 +175,7 @@ def _os_open(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = N
     return descriptor
 
 
-def _opener(path: Any, flags: int) -> int:
-    return _os_open(path, flags, 0o666)
+_opener = functools.partial(_os_open, mode=0o666)
 
 
 def _open(file: Any, *args: Any, **kwargs: Any) -> Any:

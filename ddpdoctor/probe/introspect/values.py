@@ -7,7 +7,7 @@ import enum
 import os
 import reprlib
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from itertools import islice
 from types import ModuleType
@@ -72,6 +72,11 @@ def unobserved() -> AbstractContextManager[Any]:
         if (inside := known.unobserved()) is not None:
             return inside
     return contextlib.nullcontext()
+
+
+def way_to_look_unobserved() -> Callable[[], Any]:
+    """`unobserved`, for a loop in which each call counts."""
+    return next((known.unobserved for known in ARRAYS if known.unobserved()), unobserved)
 
 
 def length_of(sized: Any) -> int | None:

@@ -17,7 +17,7 @@ from .pool import Slot, Task
 from .results import Fault, ScanResults
 from .sweep import Sweep
 
-_CHUNK_SECONDS, _MAX_CHUNK = 0.5, 50_000
+_CHUNK_SECONDS, _CHUNK_SECONDS_OF_A_LOOK, _MAX_CHUNK = 1.0, 0.5, 50_000
 # With no sample loaded, this many hangs mean that it is not about the samples.
 _HOPELESS_HANGS = 6
 _HISTORY, _HISTORIES = 20_000, 50
@@ -145,7 +145,8 @@ class RangeSweep(Sweep):
         self._saver.note_folders(found.folders)
         slot.history = [*slot.history[-100:], range(found.start, found.stop)]
         rate = (found.stop - found.start) / max(time.monotonic() - slot.given_at, 1e-6)
-        self._chunk = max(1, min(int(rate * _CHUNK_SECONDS), self._chunk * 4, _MAX_CHUNK))
+        seconds = _CHUNK_SECONDS_OF_A_LOOK if self._job.purpose == "look" else _CHUNK_SECONDS
+        self._chunk = max(1, min(int(rate * seconds), self._chunk * 4, _MAX_CHUNK))
 
     def _note_lost(self, slot: Slot, fault: Fault, stage: str) -> None:
         # The results for the samples before this one were lost with the scanner.

@@ -76,6 +76,8 @@ class Listener:
         """The kind, gist and text of what was said since the last call."""
         for line in self._lines() if os.lseek(self._log, 0, os.SEEK_END) else ():
             _heard.setdefault(("warning", _gist(line)), Failure("", line))
+        if not _heard:
+            return []
         # Whatever else a sample says as it fails is about that failure.
         keys = [_SWALLOWED] if _SWALLOWED in _heard else list(_heard)
         messages = [(*key, _heard[key]) for key in keys]

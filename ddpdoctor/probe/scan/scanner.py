@@ -45,7 +45,7 @@ class Scanner:
         self._job, self._pipe, self._heartbeat = assignment, pipe, beat
         self._dataset, self._keys = assignment.loader.dataset, assignment.keys
         self._is_batched = assignment.loader._auto_collation and loads_batches(self._dataset)
-        self._signer = Signer()
+        self._signer, self._unobserved = Signer(), values.way_to_look_unobserved()
         self._collator = Collator(assignment.loader, self._get, beat, assignment.mixes)
         self._limits = LimitCheck(assignment, self._collator, beat)
         self._found = Findings(0)
@@ -155,7 +155,7 @@ class Scanner:
         self._signer.suspicious, files_before = False, self._files_read
         try:
             sample = load(position)
-            with values.unobserved():
+            with self._unobserved():
                 signature = self._signer.sign(sample)
                 invalid = non_finite(sample) if self._signer.suspicious else []
                 classes = list(labels.fields(sample)) if process.plan.num_classes else []
@@ -169,16 +169,20 @@ class Scanner:
             return FAILED
         self._found.forms.setdefault(signature, []).append(position)
         self._latest_signature = signature
-        self._found.label_fields.update(path for path, _ in classes)
         for kind, detail, failure in self._listener.take():
             self._send(position, kind, partial(copy.copy, failure), detail)
         for value, path in invalid:
             self._send(position, "nonfinite", partial(Failure, value, path), f"{value} in {path}")
-        if classes and (wrong := labels.fault(classes)) is not None:
-            self._send(position, "label", lambda: wrong)
+        if classes:
+            self._judge_labels(position, classes)
         if self._printer is not None or self._job.limits:
             self._compare(position, sample, files_before)
         return sample
+
+    def _judge_labels(self, position: int, classes: list[tuple[str, Any]]) -> None:
+        self._found.label_fields.update(path for path, _ in classes)
+        if (wrong := labels.fault(classes)) is not None:
+            self._send(position, "label", lambda: wrong)
 
     def _compare(self, position: int, sample: Any, files_before: int) -> None:
         """With the model's limits, and by its fingerprints with the other datasets."""
