@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import zlib
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
-from typing import Any
 
 from ...evidence.extremes import Learnt, Limit, ScanPostponed
 from ...evidence.job import FinishReason, NotExamined
-from ...evidence.loaders import Loader, Trial
+from ...evidence.loaders import Loader
 from ...evidence.scan import ScanEnded
 from ..core import events
 from ..core.process import process
 from ..introspect import values
 from ..lifecycle import stopping
-from ..loaders import adapters, capture, inventory, matrix, replay
+from ..loaders import adapters, capture, inventory, replay
 from ..loaders.tracked_loader import TrackedLoader
-from . import batches, fingerprints, handlers, trials
+from . import batches, fingerprints, handlers, real_worker, trials
 from .assignment import Assignment
 from .dealer import dealer
 from .learning import learning
@@ -135,34 +132,8 @@ def _scan(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
     facts = selection.job.facts
     sweep = _scan_once(tracked, selection)
     if not facts.trials:
-        _plan_trial(tracked, selection, sweep)
+        real_worker.plan_trial(tracked, selection, sweep)
     return sweep if sweep and sweep.facts is facts else None
-
-
-def _try_meanwhile(tracked: TrackedLoader, selection: Selection, sweep: Sweep) -> None:
-    """A forked worker that only stacks runs none of the job's code in this process."""
-    facts = selection.job.facts
-    is_harmless = facts.workers and facts.method == "fork" and facts.default_collate
-    if is_harmless and selection.drawn is None:
-        _plan_trial(tracked, selection, sweep)
-        with process.in_scan(""):
-            matrix.run_as_configured(tracked)
-
-
-def _plan_trial(tracked: TrackedLoader, selection: Selection, sweep: Sweep | None) -> None:
-    facts, keys = selection.job.facts, selection.job.keys
-    bad = sweep.unusable() if sweep else set()
-    if selection.drawn is not None:
-        _leave_out(tracked, [values.plain_index(keys[position]) for position in bad])
-    elif not facts.stream:
-        _make_batch(tracked, selection.job, sweep, bad)
-    has_work = not bad if facts.stream else bool(tracked.index_batches)
-    if has_work and not facts.is_idle and not (facts.assumed and facts.default_collate):
-        workers = min(facts.workers, 1)
-        method = facts.method if workers else None
-        cell = Trial(tracked.key, process.rank, method, workers, as_configured=True)
-        facts.trials.append(cell)
-        tracked.waiting.append(cell)
 
 
 def _identity(job: Assignment) -> tuple[int, int]:
@@ -194,7 +165,9 @@ def _scan_once(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
     name += "" if process.claim(f"first-scan-{facts.key}") else f" on rank {process.rank}"
     if facts.framework and capture.has_other_data():
         job.prints = fingerprints.name_for(job)
-    sweep = _sweep(selection, _limits_for(facts), name, partial(_try_meanwhile, tracked, selection))
+    sweep = _sweep(
+        selection, _limits_for(facts), name, partial(real_worker.try_meanwhile, tracked, selection)
+    )
     _state.scanned[identity] = (tracked, sweep)
     return sweep
 
@@ -230,49 +203,6 @@ def _sweep(
         )
         sweep.run()
     return sweep
-
-
-def _make_batch(
-    tracked: TrackedLoader, job: Assignment, sweep: Sweep | None, bad: set[int]
-) -> None:
-    facts, keys = job.facts, job.keys
-    size = (facts.batch_size or 1) if tracked.loader._auto_collation else 1
-    scanned = (sweep.results.done() if sweep else []) or [(0, len(keys))]
-    positions: Iterable[int] = islice(
-        chain.from_iterable(range(*pair) for pair in scanned), 100_000
-    )
-    # If sizes vary so much that none is odd, put two sizes into one batch, as the job will.
-    sizes = (
-        [p for p in sweep.results.shapes.first_of_each_size() if p not in bad][:2] if sweep else []
-    )
-    if len(sizes) == 2:
-        start = sizes[1] // size * size
-        positions = chain(
-            sizes if facts.shuffled else range(start, min(start + size, len(keys))), positions
-        )
-    is_known = not (sweep and sweep.results.unlisted.get("error"))
-    usable = (position for position in positions if is_known and position not in bad)
-    good = [keys[position] for position in islice(usable, size)]
-    batches = [good] if good and (len(good) == size or not facts.drop_last) else []
-    tracked.index_batches = batches if tracked.loader._auto_collation else good
-    tracked.epoch_length = facts.epoch_batches
-    tracked.is_whole_epoch = len(batches) == facts.epoch_batches
-
-
-def _leave_out(tracked: TrackedLoader, bad: list[Any]) -> None:
-    assert tracked.index_batches is not None
-    names = set(map(ascii, bad))
-
-    def is_good(key: Any) -> bool:
-        return ascii(values.plain_index(key)) not in names
-
-    batches = tracked.index_batches
-    if tracked.loader._auto_collation:
-        good = [kept for batch in batches if (kept := list(filter(is_good, batch)))]
-    else:
-        good = list(filter(is_good, batches))
-    tracked.is_whole_epoch &= not bad and len(good) == len(batches) <= 1
-    tracked.index_batches = good[:1]
 
 
 def install() -> None:

@@ -13,20 +13,14 @@ from ...core import attribution, frames
 from ...core.patching import Call, Patch, wrap
 from ...core.process import process
 from ...core.progress import progress
-from ...introspect import values
 from ...scan.dealer import dealer
 from ...scan.learning import Layer, Origin, learning
-from . import steps
+from . import provenance, steps
 from .learning import reading
+from .provenance import origin_of
 from .stand_in import marks
 from .tensors import is_tensor
 
-_ORIGIN = "_ddpdoctor_origin"
-# The result has all the values of its first argument; or has some, or has others among them.
-_KEEPING = {"_to_copy", "clone", "cat", "stack", "repeat", "flip", "roll", "constant_pad_nd"}
-_PICKING = {"index", "index_select", "masked_select", "gather", "upsample_nearest2d"}
-_CHANGING = {"clamp", "clamp_min", "clamp_max", "masked_fill", "index_put", "fill", "where"}
-_SHIFTS = {"add": 1, "sub": -1}
 _SHORTEST_SEQUENCE = 3
 _backward_passes: list[bool] = []
 # Positions that were replaced for a batch, with what they held: they may be the model's buffer.
@@ -60,34 +54,6 @@ def _lookups_of(name: str, args: tuple[Any, ...]) -> Iterator[_Lookup]:
         )
 
 
-def follow(tensor: Any, origin: Origin) -> None:
-    with values.unobserved():
-        known = _origin_of(tensor)  # two fields may be one tensor
-        is_same = known is not None and known[:2] == origin[:2]
-        _mark(
-            tensor,
-            origin._replace(paths=origin.paths | known.paths) if known and is_same else origin,
-        )
-
-
-def _origin_of(value: Any) -> Origin | None:
-    storage = marks.storage_of(value) if is_tensor(value) else None
-    origin: Origin | None = getattr(storage, _ORIGIN, None)
-    if (
-        origin
-        and origin.paths
-        and value.dim()
-        and value.stride(0) > 1 < len(value) == value.numel()
-    ):
-        return origin._replace(column=value.storage_offset() % value.stride(0))
-    return origin
-
-
-def _mark(tensor: Any, origin: Origin) -> None:
-    if is_tensor(tensor) and (storage := marks.storage_of(tensor)) is not None:
-        setattr(storage, _ORIGIN, origin)
-
-
 def run(kernel: Call, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """In the place of `kernel(func, args, kwargs)`."""
     if not learning.has_batch or process.is_examining() or _is_in_backward_pass():
@@ -95,7 +61,7 @@ def run(kernel: Call, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     name, origin = func._schema.name.partition("::")[2].removesuffix("_"), None
     with _watching():
         inputs = [t for arg in args for t in (arg if isinstance(arg, (list, tuple)) else (arg,))]
-        origins = list(filter(None, map(_origin_of, inputs)))
+        origins = list(filter(None, map(origin_of, inputs)))
         meets_model = any(getattr(tensor, "requires_grad", False) for tensor in inputs)
         if origins:
             # What several batches have gone into, as a count of their tokens, is the oldest's.
@@ -111,10 +77,10 @@ def run(kernel: Call, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     result = kernel(func, args, kwargs)
     if origin is not None and not (func.is_view and name != "lift_fresh"):
         with _watching():
-            made = _derived(name, args, origin)
+            made = provenance.derived(name, args, origin)
             for tensor in result if isinstance(result, (list, tuple)) else (result,):
-                if tensor is args[0] or _origin_of(tensor) is None:
-                    _mark(tensor, made)
+                if tensor is args[0] or origin_of(tensor) is None:
+                    provenance.mark(tensor, made)
     return result
 
 
@@ -126,38 +92,9 @@ def _watching() -> AbstractContextManager[None]:
     return attribution.as_gap_if_failing("the limits that the model sets")
 
 
-def _derived(name: str, args: tuple[Any, ...], oldest: Origin) -> Origin:
-    """The origin of a kernel's result."""
-    args = args[::-1] if name == "add" and _origin_of(args[0]) is None else args
-    sources = args[0] if isinstance(args[0], (list, tuple)) else args[:1]
-    sources = {"where": args[1:3], "copy": args[1::-1]}.get(name, sources)
-    kept = [o for o in map(_origin_of, sources) if o and o.paths and o[:2] == oldest[:2]]
-    if not kept or len({(each.offset, each.offsets) for each in kept}) > 1:
-        return Origin(oldest.loader, oldest.number)
-    paths = frozenset().union(*(each.paths for each in kept))
-    origin = kept[0]._replace(paths=paths, is_exact=all(each.is_exact for each in kept))
-    if name in _KEEPING or (name == "copy" and _origin_of(args[0]) is None):
-        return origin
-    if name in _PICKING or name in _CHANGING or name == "copy":
-        return origin._replace(is_exact=False)
-    if name in _SHIFTS and len(args) == 2 and type(args[1]) is int:
-        return origin._replace(offset=origin.offset + _SHIFTS[name] * args[1])
-    if name == "add" and len(args) == 2 and not origin.offsets and _are_offsets(*args):
-        return origin._replace(offsets=tuple(args[1].reshape(-1).tolist()))
-    return Origin(oldest.loader, oldest.number)
-
-
-def _are_offsets(rows: Any, added: Any) -> bool:
-    """One whole number for each column, and none that comes from the data."""
-    if not is_tensor(added) or _origin_of(added) is not None or added.is_floating_point():
-        return False
-    is_row = rows.dim() == 2 and added.shape in (rows.shape[1:], (1, rows.shape[1]))
-    return is_row and rows.shape[1] > 1 and reading.is_readable(added)
-
-
 def _note_lookup(name: str, args: tuple[Any, ...], lookup: _Lookup) -> None:
     """Learn from it. An index that is not there is replaced, as on a GPU it ends the process."""
-    indexes, origin = lookup.indexes, _origin_of(lookup.indexes)
+    indexes, origin = lookup.indexes, origin_of(lookup.indexes)
     has_values = origin is not None and bool(origin.paths)
     if not (has_values or name == "embedding") or not reading.is_readable(indexes):
         return
