@@ -265,8 +265,14 @@ class Evidence:
             )
             for key, by_rank in ranks.items()
         ]
-        names: Counter[str] = Counter()
-        for view in views if self.command == "scan-dataset" else ():
-            names[view.facts.name] += 1
-            view.number = names[view.facts.name]
+        if self.command == "scan-dataset":
+            self._number_namesakes(views)
         return views
+
+    def _number_namesakes(self, views: list[LoaderView]) -> None:
+        """One that has the same dataset as its only namesake needs no number."""
+        counts: Counter[str] = Counter()
+        for view in views:
+            name, through = view.facts.name, {s.same_as for s in self.about(view, ScanEnded)}
+            counts[name] += not (counts[name] == 1 and through == {name})
+            view.number = counts[name]
