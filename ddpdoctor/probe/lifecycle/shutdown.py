@@ -8,9 +8,7 @@ The shutdown closes the job's files, so it is skipped only where nobody will rea
 from __future__ import annotations
 
 import atexit
-import contextlib
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +17,7 @@ from ..core import events, patching
 from ..core.patching import wrap
 from ..core.process import process
 from ..core.progress import progress
+from . import stopping
 
 # The id of this process, once it has trained and its script has ended without an error.
 _ended_well: set[int] = set()
@@ -34,17 +33,15 @@ def _mark() -> None:
         return
     os.close(os.open(process.folder.shutdown_flag(os.getpid()), os.O_CREAT, 0o600))
     if _is_end_of_scan():
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
+        stopping.flush_output()
         os._exit(0)
 
 
 def _is_end_of_scan() -> bool:
     """Tearing a framework down takes up to a second, and says nothing about the data."""
     plan = process.plan
-    is_last = os.path.exists(process.folder.top_flag(os.getpid()))
-    return plan.command == "scan-dataset" and is_last and not plan.writable
+    is_unread = plan.command == "scan-dataset" and not plan.writable
+    return is_unread and os.path.exists(process.folder.top_flag(os.getpid()))
 
 
 def _wait(real: Callable[..., tuple[int, int]], /, *args: Any) -> tuple[int, int]:

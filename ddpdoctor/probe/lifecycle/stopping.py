@@ -52,6 +52,8 @@ def run(body: Callable[[], Any], is_main: bool) -> None:
             traceback.print_exception(type(error), error, error.__traceback__)
         # Exiting would make the other ranks fail in turn, and bury the cause.
         stop("crash")
+    if progress.is_past_finish and progress.has_finished():
+        stop("end")  # it went on only to be dealt batches, so its shutdown would say nothing
     _finish("end")
 
 
@@ -99,11 +101,15 @@ def _finish(reason: FinishReason, innermost: FrameType | None = None) -> None:
         process.end_stage()
     place = frames.caller(innermost)
     events.finishing.emit(reason)
+    flush_output()
+    spent = sorted(progress.spent_loaders)
+    process.emit(Finished(reason, place, progress.last_loader, process.is_rank(), spent))
+
+
+def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
-    spent = sorted(progress.spent_loaders)
-    process.emit(Finished(reason, place, progress.last_loader, process.is_rank(), spent))
 
 
 def _on_nudge(number: int, frame: FrameType | None) -> None:

@@ -29,7 +29,8 @@ class Tensor(ArrayType):
     def content(self, array: Any, stride: int) -> bytes:
         import ctypes
 
-        picked = array.detach().reshape(-1)[::stride].cpu().contiguous()
+        picked = array.detach().reshape(-1)[::stride] if stride > 1 else array
+        picked = picked.cpu().contiguous()
         return ctypes.string_at(picked.data_ptr(), self.byte_size(picked))
 
     def mean(self, array: Any) -> float:
