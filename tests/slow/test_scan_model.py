@@ -288,6 +288,24 @@ def test_what_fails_after_the_first_step_whatever_the_batch_is_not_the_scans(job
     assert "extreme batches" in result.not_examined
 
 
+def test_a_batch_that_the_script_leaves_is_not_blamed_for_its_shutdown(job):
+    result = scan(
+        job,
+        """
+        import atexit, os
+        atexit.register(os.abort)
+        model = Speller()
+        loader = DataLoader(Made(lambda i: row(tokens(i))), 4, collate_fn=pad)
+        for step, batch in enumerate(loader):
+            if step == 2:
+                break
+            F.cross_entropy(model(batch["ids"]).transpose(1, 2), batch["labels"]).backward()
+        """,
+    )
+    result.assert_passes()
+    assert "extreme batch" in str(result.report["not_examined"])
+
+
 def test_a_loop_that_counts_on_the_length_of_a_short_epoch(job):
     text = """
         loader = DataLoader(Made(lambda i: row(tokens(i)), 8), 4, collate_fn=pad)
