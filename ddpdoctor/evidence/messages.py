@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 _COLOUR = re.compile(r"\x1b\[[0-9;:]*[mK]")
-NATIVE_FRAME = re.compile(r"frame #\d+")
+NATIVE_FRAME = re.compile(r"frame #\d+: ")
 # Native stacks, rules and headings, and advice that comes with every error of a library.
 _FILLER = re.compile(
     rf"{NATIVE_FRAME.pattern}|\W*$|"
