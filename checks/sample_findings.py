@@ -74,20 +74,21 @@ def entry_of(sample: Sample, **more: Any) -> dict[str, Any]:
     return entry
 
 
+def _split_of(samples: list[Sample]) -> str:
+    """The dataset of which theirs is a `Subset`; or empty."""
+    return samples[0].inner_dataset if all(sample.is_in_split for sample in samples) else ""
+
+
 def _leave_out(view: LoaderView, advice: str, samples: list[Sample]) -> Fix:
     indexes = list(dict.fromkeys(s.index for s in samples if isinstance(s.index, int)))
     if view.facts.stream or not view.facts.framework or len(indexes) in (0, view.facts.length):
         return Fix(advice)
     if len(indexes) > _INDEXES_IN_FIX:
-        return Fix(f"{advice} {bad_list.LEAVING_OUT.summary}", bad_list.LEAVING_OUT.code)
-    where = f"{view.name}'s dataset"
-    keep = (
-        "keep = [i for i in range(len(dataset)) if i not in bad]\ndataset = Subset(dataset, keep)"
-    )
-    if all(sample.is_in_split for sample in samples):  # the next run may split it otherwise
+        return bad_list.leaving_out_many(advice, _split_of(samples))
+    where, keep = f"{view.name}'s dataset", bad_list.KEEP_OF_DATASET
+    if split_of := _split_of(samples):  # the next run may split it otherwise
         indexes = list(dict.fromkeys(sample.inner_index for sample in samples))
-        where = f"each split of the {samples[0].inner_dataset}"
-        keep = "split.indices = [i for i in split.indices if int(i) not in bad]"
+        where, keep = f"each split of the {split_of}", bad_list.KEEP_OF_SPLIT
     bad = "\n".join(
         textwrap.wrap(f"bad = {{{', '.join(map(str, indexes))}}}", 70, subsequent_indent=" " * 7)
     )
@@ -118,6 +119,7 @@ def finding_of(
         count=count,
         several=f"{noun}s of {view.name} {verb[1]}",
         **({"inner_indexes": inner} if inner else {}),
+        **({"split_of": split_of} if (split_of := _split_of(samples)) else {}),
     )
     if severity == "error" and not any(sample.drawn for sample in samples):
         finding.severity = "note"

@@ -7,15 +7,30 @@ from ..finding import Finding, Fix, Report
 HEADER = "index\tloader\tcheck\tseverity\tfiles"
 # Begins the part of a fix that merging replaces. Saved reports hold it, so it must not change.
 TO_GO_ON = "To go on without"
-LEAVING_OUT = Fix(
-    f"{TO_GO_ON}, scan with --bad-list bad.tsv and leave them out:",
-    'rows = csv.DictReader(open("bad.tsv"), delimiter="\\t")\n'
-    'bad = {int(row["index"]) for row in rows}  # of this row["loader"]\n'
-    "keep = [i for i in range(len(dataset)) if i not in bad]\n"
-    "dataset = Subset(dataset, keep)",
+KEEP_OF_DATASET = (
+    "keep = [i for i in range(len(dataset)) if i not in bad]\ndataset = Subset(dataset, keep)"
 )
+KEEP_OF_SPLIT = "split.indices = [i for i in split.indices if int(i) not in bad]"
 _ESCAPES = str.maketrans({"\t": "\\t", "\n": "\\n", "\r": "\\r", "\\": "\\\\"})
 _NOT_TEXT = tuple("=+-@\"' ")
+
+
+def leaving_out_many(advice: str, split_of: str) -> Fix:
+    """The table has a split's own indexes, which the next run may draw otherwise."""
+    if split_of:
+        return Fix(
+            f"{advice} {TO_GO_ON}, scan with --json scan.json and leave them out of each split of "
+            f"the {split_of}:",
+            'found = json.load(open("scan.json"))["findings"]\n'
+            'bad = {s["inner_index"] for f in found for s in f["samples"]\n'
+            '       if f["check"].startswith("sample-") and f["severity"] != "note"\n'
+            f'       and s.get("inner_dataset") == "{split_of}"}}\n' + KEEP_OF_SPLIT,
+        )
+    return Fix(
+        f"{advice} {TO_GO_ON}, scan with --bad-list bad.tsv and leave them out:",
+        'rows = csv.DictReader(open("bad.tsv"), delimiter="\\t")\n'
+        'bad = {int(row["index"]) for row in rows}  # of this row["loader"]\n' + KEEP_OF_DATASET,
+    )
 
 
 def lists(finding: Finding) -> bool:

@@ -9,7 +9,7 @@ from .. import verdict
 from ..errors import WrongUse
 from ..evidence.job import NotExamined
 from ..evidence.units import numbered
-from ..finding import SEVERITIES, Finding, Fix, LoaderSummary, Report
+from ..finding import SEVERITIES, Finding, LoaderSummary, Report
 from . import bad_list
 
 
@@ -98,15 +98,13 @@ def _merged_findings(findings: list[Finding]) -> list[Finding]:
         if several and more:
             count = first.evidence["count"] + finding.evidence["count"]
             advice = first.fix.summary.partition(f" {bad_list.TO_GO_ON}")[0]
-            leaving_out = bad_list.LEAVING_OUT
+            leaving_out = bad_list.leaving_out_many(advice, first.evidence.get("split_of", ""))
             merged[key] = replace(
                 first,
                 severity=min(first.severity, finding.severity, key=SEVERITIES.index),
                 title=f"{count:,} {several}",
                 samples=first.samples + more,
                 evidence={**finding.evidence, **first.evidence, "count": count},
-                fix=Fix(f"{advice} {leaving_out.summary}", leaving_out.code)
-                if first.fix.code
-                else first.fix,
+                fix=leaving_out if first.fix.code else first.fix,
             )
     return sorted(merged.values(), key=lambda finding: SEVERITIES.index(finding.severity))

@@ -1,5 +1,7 @@
 """scan-dataset names every bad sample in one pass."""
 
+import json
+
 import cv2
 import numpy as np
 import pytest
@@ -217,6 +219,29 @@ def test_a_handler_hides_a_damaged_image_but_not_a_missing_label(job, instead):
     ).scan()
     (sample,) = result.finding("sample-warning")["samples"]
     assert (sample["index"], sample["files"]) == (7, ["7.jpg"])
+
+
+@pytest.mark.parametrize("every", [97, 5], ids=["few", "many"])
+def test_the_fix_cures_a_split_that_is_drawn_anew(job, every):
+    script = f"""
+        import json, os
+
+        class Broken(Numbers):
+            def __getitem__(self, i):
+                assert i % {every} != 3
+                return i
+
+        split = random_split(Broken(300), [300, 0])[0]
+        if os.path.exists("fix.py"):
+            exec(open("fix.py").read())
+        list(DataLoader(split, 4))
+        """
+    found = job.script(script).scan()
+    job.write("scan.json", json.dumps(found.report))
+    job.write("fix.py", found.finding("sample-error")["fix"]["code"])
+    cured = job.scan()
+    cured.assert_passes()
+    assert cured.report["loaders"][0]["scan"]["scanned"] == 300 - len(range(3, 300, every))
 
 
 def test_bad_samples_are_named_by_what_stays_the_same(job):
