@@ -9,7 +9,7 @@ from .base import Failure, Frame, Record, Value
 from .job import Culprit
 from .measures import Draws
 
-Purpose = Literal["matrix", "sampler", "next-epoch", "inspect"]
+Purpose = Literal["matrix", "sampler", "next-epoch", "inspect", "control"]
 Outcome = Literal["ok", "error", "crash", "hang", "skipped"]
 # How far a batch had come. It is empty where nothing went wrong.
 Stage = Literal[
@@ -132,7 +132,7 @@ class TrialEnded(Record):
     reason: str = ""
     # The loader was built after an earlier loop had been cut short.
     after_cut: bool = False
-    # A cell for spawn, whose workers the fork server made.
+    # Its workers came from our fork server, which had imported the script's libraries.
     by_fork_server: bool = False
 
 

@@ -14,7 +14,7 @@ from .devices import watching
 from .guard import commands, denials, files, network, offline
 from .launch import made_up_peers, rendezvous
 from .lifecycle import children, crashes, main_script, seeding, shutdown, stopping
-from .loaders import capture, matrix, module_state, passes, trial, watch
+from .loaders import capture, fork_server, matrix, module_state, passes, trial, watch
 from .memory import forecast
 from .scan import session
 from .shortening import artifacts, feed, loops, producers, rewriter, saving, skipped_files
@@ -38,6 +38,7 @@ def _only(*commands: Command) -> Callable[[Plan], bool]:
 def _install_matrix() -> None:
     capture.EXAMINERS.add(matrix.begin)
     patching.install(*trial.PATCHES)
+    fork_server.install()
 
 
 # Each feature is followed by the integrations' patches for it. Where two patches wrap the same

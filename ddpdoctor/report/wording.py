@@ -99,7 +99,7 @@ def legend(loaders: Iterable[LoaderSummary]) -> list[str]:
     cells = [cell for loader in loaders if not loader.scan for cell in loader.matrix]
     marks = {
         "* as the job runs it. Each cell loads the first batches.": any(c.own for c in cells),
-        "+ its workers came from the fork server, since spawning had worked.": any(
+        "+ forked from a process that had imported the script's libraries.": any(
             cell.by_fork_server for cell in cells
         ),
     }

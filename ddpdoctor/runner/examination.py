@@ -141,7 +141,8 @@ class Examination(Fitting):
         """What failed after we fed or shortened a loop must fail with the real loader too."""
         crash = last.crash
         doubtful_crash = crash is not None and crash.may_come_from("replay")
-        results = [r for r in [*self._kept, *last.records] if isinstance(r, TrialEnded)]
+        ended = (r for r in [*self._kept, *last.records] if isinstance(r, TrialEnded))
+        results = {result.trial.id: result for result in ended}.values()
         doubtful = [r for r in results if r.after_cut and r.failure and not r.culprits]
         if not doubtful_crash and not doubtful:
             return last

@@ -72,7 +72,7 @@ def _is_on_disk(parts: list[str], folders: list[str]) -> bool:
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
+def without_collections() -> Iterator[None]:
     """Importing a framework is most of a trial's time, and the collector finds nothing in it."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -115,7 +115,7 @@ class _Loader:
         # A package that imports itself again while it loads must not be patched half made.
         callbacks = _callbacks.pop(name, [])
         try:
-            with _without_collections() if name in LARGE_PACKAGES else contextlib.nullcontext():
+            with without_collections() if name in LARGE_PACKAGES else contextlib.nullcontext():
                 self._real.exec_module(module)
         except BaseException:
             _callbacks[name] = callbacks

@@ -200,15 +200,28 @@ def statement_at(path: str, line: int) -> tuple[ast.AST, ast.stmt | None]:
 
 def is_only_for_import(path: str, line: int) -> bool:
     """Whether the line is in the branch of a main guard that the script itself does not take."""
+    return any(_holds(other, line) for _, other in _main_guards(path))
+
+
+def is_only_for_main(path: str, line: int) -> bool:
+    return any(_holds(taken, line) for taken, _ in _main_guards(path))
+
+
+def _holds(block: list[Any], line: int) -> bool:
+    return bool(block) and block[0].lineno <= line <= block[-1].end_lineno
+
+
+@functools.cache
+def _main_guards(path: str) -> list[tuple[list[ast.stmt], list[ast.stmt]]]:
+    """Of each, the branch that the script takes and the other."""
+    found = []
     for node in _tree(path).body:
-        test = node.test if isinstance(node, ast.If) else None
-        sides = [test.left, *test.comparators] if isinstance(test, ast.Compare) else []
-        if {"__name__", "'__main__'"} == set(map(ast.unparse, sides)):
-            guard: Any = node
-            other = guard.body if isinstance(guard.test.ops[0], ast.NotEq) else guard.orelse
-            if other and other[0].lineno <= line <= other[-1].end_lineno:
-                return True
-    return False
+        if isinstance(node, ast.If) and isinstance(test := node.test, ast.Compare):
+            sides = set(map(ast.unparse, [test.left, *test.comparators]))
+            if sides == {"__name__", "'__main__'"}:
+                is_negated = isinstance(test.ops[0], ast.NotEq)
+                found.append((node.orelse, node.body) if is_negated else (node.body, node.orelse))
+    return found
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import select
 import signal
 import threading
@@ -131,6 +132,24 @@ def _child_main(real: Call, pipe: int, *args: Any) -> Any:
     return status
 
 
+def _start_server(real: Call, server: Any) -> None:
+    if server._forkserver_pid is None:
+        with open(process.folder.note(f"server-{os.getpid()}"), "wb") as file:
+            pickle.dump(process.for_child(), file)
+    real(server)
+
+
+def _import_in_server(real: Call, path: str) -> None:
+    """Newer Pythons have the job's fork server import the script, once for all its children."""
+    with open(process.folder.note(f"server-{os.getppid()}"), "rb") as file:
+        process.inherit(*pickle.load(file))
+    try:
+        real(path)
+    except BaseException as error:
+        _report_failed_start(error)
+        raise
+
+
 def _report_failed_start(error: BaseException) -> None:
     failure = attribution.failure_of(error)
     place = next((frame for frame in failure.frames if frame.user), None)
@@ -153,4 +172,6 @@ def install() -> None:
         wrap("multiprocessing.spawn", "get_preparation_data", _preparation_data, "spawned workers"),
         wrap("multiprocessing.spawn", "prepare", _prepare, "spawned workers"),
         wrap("multiprocessing.spawn", "_main", _child_main),
+        wrap("multiprocessing.spawn", "import_main_path", _import_in_server),
+        wrap("multiprocessing.forkserver", "ForkServer.ensure_running", _start_server),
     )

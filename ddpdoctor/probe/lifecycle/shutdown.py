@@ -32,15 +32,15 @@ def _mark() -> None:
     if os.getpid() not in _ended_well:
         return
     os.close(os.open(process.folder.shutdown_flag(os.getpid()), os.O_CREAT, 0o600))
-    if _is_end_of_scan():
+    if _is_shutdown_idle():
         stopping.flush_output()
         os._exit(0)
 
 
-def _is_end_of_scan() -> bool:
-    """Tearing a framework down takes up to a second, and says nothing about the data."""
+def _is_shutdown_idle() -> bool:
+    """Tearing a framework down takes seconds, and says nothing about the data or a resume."""
     plan = process.plan
-    is_unread = plan.command == "scan-dataset" and not plan.writable
+    is_unread = (plan.command != "rehearse" or plan.side_run == "resume") and not plan.writable
     return is_unread and os.path.exists(process.folder.top_flag(os.getpid()))
 
 

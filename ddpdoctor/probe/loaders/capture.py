@@ -297,9 +297,10 @@ def _examine_remaining() -> None:
         if not is_unused_copy and not _examined_by_a_rank(tracked):
             _begin(tracked)
     # Loading in this process may open handles or kill it, so it comes after all other trials.
-    for tracked in _of_this_process():
-        with examining(tracked):
-            matrix.run_waiting(tracked)
+    for run in (matrix.run_with_workers, matrix.run_waiting):
+        for tracked in _of_this_process():
+            with examining(tracked):
+                run(tracked)
 
 
 def _take_up_idle_datasets(is_at_end: bool) -> None:

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from ...evidence.job import NotExamined
 from ...evidence.loaders import Loader, Trial, TrialEnded
 from ..core.process import process
-from . import adapters, fork_server, inventory, sampling, trial
-from .tracked_loader import TrackedLoader, leaf_datasets, stored_worker_count
+from . import adapters, cells, fork_server, inventory, sampling, trial
+from .tracked_loader import TrackedLoader, stored_worker_count
 
 _WORKER_OVERHEAD = 300 << 20  # a fresh interpreter with a framework in it
 _WORKERS_PER_CPU = 2
-# Datasets that have loaded samples in this process, and so may have opened their handles.
-_used_here: dict[int, Any] = {}
 
 
 def begin(tracked: TrackedLoader, facts: Loader) -> None:
@@ -37,19 +34,37 @@ def begin(tracked: TrackedLoader, facts: Loader) -> None:
             process.emit(TrialEnded(cell, "skipped", reason=reason))
         else:
             tracked.waiting.append(cell)
-    if any(cell.method == "forkserver" and _is_due(cell) for cell in tracked.waiting):
-        fork_server.warm(facts.framework)
-    for cell in fork_server.in_order([cell for cell in tracked.waiting if cell.workers]):
-        run(tracked, cell)
+    if not _lets_training_go_first(tracked, facts):
+        run_with_workers(tracked)
     for extra in _follow_ups(tracked, facts):
         if _is_due(extra):
             trial.run(tracked, extra)
 
 
+def _lets_training_go_first(tracked: TrackedLoader, facts: Loader) -> bool:
+    """A rehearsal that is cut short should have done what matters, so the other cells wait.
+
+    They cannot where training would change what they see: a stream moves on, and a job without
+    workers opens the dataset's handles in this process.
+    """
+    own = next((cell for cell in facts.trials if cell.as_configured and cell.workers), None)
+    if not process.plan.trains or facts.stream or own is None:
+        return False
+    run_as_configured(tracked)
+    return tracked.outcome_of(own) == "ok"
+
+
+def run_with_workers(tracked: TrackedLoader) -> None:
+    waiting = [cell for cell in tracked.waiting if cell.workers]
+    if tracked.facts and any(cells.needs_fork_server(cell) and _is_due(cell) for cell in waiting):
+        fork_server.warm(tracked.facts.framework)
+    for cell in cells.in_order(waiting):
+        run(tracked, cell)
+
+
 def _follow_ups(tracked: TrackedLoader, facts: Loader) -> Iterator[Trial]:
     """Trials for the faults that raise no error, made with workers that are known to work."""
-    outcomes = {**process.plan.settled, **tracked.outcomes}
-    working = [cell for cell in facts.trials if cell.workers and outcomes.get(cell.id) == "ok"]
+    working = [cell for cell in facts.trials if cell.workers and tracked.outcome_of(cell) == "ok"]
     own = next((cell for cell in working if cell.as_configured), None)
     if own and tracked.draws_randomness and not facts.persistent:
         yield Trial(tracked.key, process.rank, own.method, own.workers, "next-epoch")
@@ -72,9 +87,8 @@ def run_as_configured(tracked: TrackedLoader) -> None:
 
 
 def has_failed_as_configured(tracked: TrackedLoader) -> bool:
-    outcomes = {**process.plan.settled, **tracked.outcomes}
     own = [cell for cell in tracked.facts.trials if cell.as_configured] if tracked.facts else []
-    return any(outcomes.get(cell.id) in ("error", "crash", "hang") for cell in own)
+    return any(tracked.outcome_of(cell) in ("error", "crash", "hang") for cell in own)
 
 
 def get_batches(tracked: TrackedLoader) -> None:
@@ -84,7 +98,7 @@ def get_batches(tracked: TrackedLoader) -> None:
         if cell.as_configured or not tracked.batches:
             run(tracked, cell)
     for cell in tracked.facts.trials:
-        if process.plan.settled.get(cell.id) == "ok" and not tracked.outcomes.get(cell.id):
+        if process.plan.settled.get(cell.id) == "ok" and cell.id not in tracked.results:
             if tracked.batches or tracked.batches_are_epoch:
                 return
             trial.run(tracked, cell)
@@ -95,18 +109,9 @@ def _is_due(cell: Trial) -> bool:
 
 
 def run(tracked: TrackedLoader, cell: Trial) -> None:
-    assert tracked.facts is not None
     tracked.waiting.remove(cell)
-    if not _is_due(cell):
-        return
-    if cell.method == "forkserver":
-        fork_server.warm(tracked.facts.framework)
-    leaves = leaf_datasets(tracked.loader.dataset)
-    was_used_here = all(id(leaf) in _used_here for leaf in leaves)
-    if not cell.workers:
-        _used_here.update((id(leaf), leaf) for leaf in leaves)
-    opened_by_job = was_used_here and not tracked.facts.workers
-    fork_server.note(trial.run(tracked, cell, opened_by_job, fork_server.can_serve(tracked, cell)))
+    if _is_due(cell):
+        cells.run(tracked, cell)
 
 
 def _plan(tracked: TrackedLoader, facts: Loader) -> list[Trial]:
@@ -134,10 +139,10 @@ def _plan(tracked: TrackedLoader, facts: Loader) -> list[Trial]:
         is_own = count == own_count and method in (None, facts.method)
         return Trial(tracked.key, process.rank, method, count, as_configured=is_own)
 
-    cells = [cell(m, count) for m in methods if m in available for count in counts if count]
-    cells += [cell(None, 0)] * (0 in counts)
+    planned = [cell(m, count) for m in methods if m in available for count in counts if count]
+    planned += [cell(None, 0)] * (0 in counts)
     # Other ranks differ from the first in their data only. A datapipe talks to its peers.
     is_datapipe = adapters.is_a(tracked.loader.dataset, "IterDataPipe")
     if process.rank or tracked.is_one_of_many or (is_datapipe and process.world_size > 1):
-        cells = [c for c in cells if c.as_configured] or cells[:1]
-    return sorted(cells, key=lambda c: not c.as_configured)
+        planned = [c for c in planned if c.as_configured] or planned[:1]
+    return sorted(planned, key=lambda c: not c.as_configured)

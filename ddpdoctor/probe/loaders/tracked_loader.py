@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...evidence.base import Frame
-from ...evidence.loaders import Loader, MethodSource, Outcome, Trial
+from ...evidence.loaders import Loader, MethodSource, Outcome, Trial, TrialEnded
 from ..core import frames, import_hooks
 from ..core.process import process
 from ..core.registry import Registry
@@ -67,10 +67,15 @@ class TrackedLoader:
     epoch_length: int | None = None
     is_whole_epoch: bool = False
     seed: int = 0
-    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    results: dict[str, TrialEnded] = field(default_factory=dict)
     # What a trial delivered, to feed the job's own loop.
     batches: list[Any] = field(default_factory=list)
     batches_are_epoch: bool = False
+
+    def outcome_of(self, cell: Trial) -> Outcome | None:
+        """In this attempt or an earlier one."""
+        result = self.results.get(cell.id)
+        return result.outcome if result else process.plan.settled.get(cell.id)
 
 
 def is_stream(dataset: Any) -> bool:

@@ -73,17 +73,14 @@ def running(trial: Trial) -> Iterator[None]:
             yield
 
 
-def run(
-    tracked: TrackedLoader, trial: Trial, opened_by_job: bool = False, by_fork_server: bool = False
-) -> TrialEnded:
+def run(tracked: TrackedLoader, trial: Trial, by_fork_server: bool = False) -> TrialEnded:
     with running(trial):
         is_short = _may_be_short(tracked, trial)
         result = _Run(tracked, trial, is_short, by_fork_server).result()
         if is_short and result.stage == "collate":  # it may count on the batch's size
             os.unlink(process.folder.stop_flag(trial.id))
             result = _Run(tracked, trial, False, by_fork_server).result()
-        _skip_if_caused_by_trial(result, opened_by_job)
-        tracked.outcomes[trial.id] = result.outcome
+        tracked.results[trial.id] = result
         process.emit(result)
     return result
 
@@ -106,18 +103,6 @@ def _may_be_short(tracked: TrackedLoader, trial: Trial) -> bool:
     is_compared_among_ranks = trial.purpose == "inspect" and process.world_size > 1
     is_other = not (trial.as_configured or is_compared_among_ranks)
     return is_other and tracked.is_costly and is_long and len(batches[0]) > _SHORT_BATCH
-
-
-def _skip_if_caused_by_trial(result: TrialEnded, opened_by_job: bool) -> None:
-    if result.trial.as_configured or not result.culprits or result.stage != "start":
-        return
-    result.culprits = [c for c in result.culprits if not pickling.is_lock_for_fork(c)]
-    if not result.culprits:
-        result.reason = "the dataset holds a lock or queue that was made for forked workers"
-    elif opened_by_job:
-        result.reason = "the job has used this dataset in its main process, as it has no workers"
-    if result.reason:
-        result.outcome, result.failure, result.culprits = "skipped", None, []
 
 
 def _start(tracked: TrackedLoader, trial: Trial, is_short: bool) -> Running:
