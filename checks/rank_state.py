@@ -219,10 +219,16 @@ def rank_write_race(evidence: Evidence) -> Iterator[Finding]:
             )
 
 
+# From about this many samples on, batch norm loses little to noise.
+_AMPLE_BATCH = 16
+
+
 @check("unsynced-batchnorm")
 def unsynced_batchnorm(evidence: Evidence) -> Iterator[Finding]:
-    """A model under DDP has batch-norm layers that see one rank's batch only."""
-    for model in evidence.of(Wrapped) if evidence.world_size > 1 else ():
+    """A model under DDP has batch-norm layers that see one rank's small batch only."""
+    sizes = [view.facts.batch_size or 0 for view in evidence.loaders if evidence.trains_on(view)]
+    may_be_small = min(sizes, default=0) < _AMPLE_BATCH
+    for model in evidence.of(Wrapped) if evidence.world_size > 1 and may_be_small else ():
         if model.batch_norms:
             layers = counted(len(model.batch_norms), "batch-norm layer")
             yield Finding(

@@ -15,6 +15,7 @@ from ddpdoctor.finding import Finding, Fix, check
 from ddpdoctor.paths import place_text, shown
 from ddpdoctor.summary.resuming import (
     compared,
+    crash_on_the_way,
     doubt,
     resumed_from,
     resumed_with,
@@ -85,11 +86,27 @@ def _hang_on_resuming(evidence: Evidence) -> Iterator[Finding]:
             )
 
 
+def _crash_on_the_way(evidence: Evidence) -> Iterator[Finding]:
+    if (crash := crash_on_the_way(evidence)) is not None:
+        failure, used = crash.failure, resumed_with(evidence).text
+        details = [("error", message_text(failure)), *[("run with", used)] * bool(used)]
+        details.append(("but", "it had read no checkpoint yet, so it may not have been resuming"))
+        yield Finding(
+            "warning",
+            f"run again on the files that it wrote, the job fails with {failure.type}",
+            failure.place,
+            Fix("The first run got past this. Correct it before a pre-emption restarts the job."),
+            details + stack_details(failure.frames),
+            failure_evidence(failure),
+        )
+
+
 @check("resume-failure")
 def resume_failure(evidence: Evidence) -> Iterator[Finding]:
     """The script fails or hangs when it is run again on the checkpoint that it wrote."""
     read, crash = resumed_from(evidence), resuming_crash(evidence)
     yield from _hang_on_resuming(evidence)
+    yield from _crash_on_the_way(evidence)
     if read is None:
         return
     details, used = _circumstances(evidence, read), resumed_with(evidence)

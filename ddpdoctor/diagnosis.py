@@ -6,10 +6,11 @@ from importlib.metadata import entry_points
 
 from . import ignores, verdict
 from .errors import WrongUse
-from .evidence.job import NotExamined
+from .evidence.job import NotExamined, Part
 from .evidence.view import Evidence
-from .finding import SEVERITIES, Check, Finding, Report
+from .finding import Check, Finding, Report
 from .paths import source_line
+from .report import combining
 from .summary import coverage, forecast, goals, learning, rehearsal
 from .verdict import Policy as Policy
 
@@ -36,8 +37,13 @@ def load_checks() -> list[Check]:
 
 
 def diagnose(evidence: Evidence, checks: list[Check], policy: Policy) -> Report:
+    if parts := evidence.of(Part):
+        views = [Evidence(part.command, evidence.target, part.records) for part in parts]
+        reports = [diagnose(view, checks, policy) for view in views]
+        interrupted = evidence.end.how == "interrupted"
+        return combining.combine(reports, [part.seconds for part in parts], interrupted, policy)
     found, omissions = _run_checks(evidence, checks)
-    findings = sorted(_merge(found), key=_rank)
+    findings = sorted(_merge(found), key=lambda finding: finding.rank)
     names = [check.name for check in checks]
     ignored = [f for f in findings if f.check in policy.ignore or ignores.is_ignored(f, names)]
     findings = [finding for finding in findings if not any(finding is other for other in ignored)]
@@ -81,10 +87,6 @@ def _run_checks(evidence: Evidence, checks: list[Check]) -> tuple[list[Finding],
     return findings, omissions
 
 
-def _rank(finding: Finding) -> tuple[int, bool, float]:
-    return SEVERITIES.index(finding.severity), finding.is_symptom, -finding.weight
-
-
 def _merge(findings: list[Finding]) -> list[Finding]:
     """One cause is one finding, however many loaders show it."""
     groups: dict[tuple[str, str, bool], list[Finding]] = {}
@@ -93,7 +95,7 @@ def _merge(findings: list[Finding]) -> list[Finding]:
         groups.setdefault(key, []).append(finding)
     merged = []
     for group in groups.values():
-        first, *rest = sorted(group, key=_rank)
+        first, *rest = sorted(group, key=lambda finding: finding.rank)
         others = list(dict.fromkeys(f.loader for f in rest if f.loader not in ("", first.loader)))
         if first.loader:
             first.evidence["loaders"] = [first.loader, *others]

@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import product
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -16,7 +17,7 @@ from .diagnosis import Policy
 from .documents import read_json
 from .errors import WrongUse
 from .evidence.base import Frame, Record, Value, encode
-from .evidence.job import JobEnded, Machine
+from .evidence.job import JobEnded, Machine, Part
 from .evidence.view import Evidence
 from .finding import Check, Report
 from .origin import Origin
@@ -127,8 +128,9 @@ def decode(document: Any, name: str) -> Recording:
         raise WrongUse(problem, "It needs a later ddpdoctor") from error
     except (msgspec.ValidationError, RecursionError) as error:
         raise WrongUse(f"{name} is damaged: {error}") from error
-    for needed in (Machine, JobEnded):
-        if not any(isinstance(record, needed) for record in recording.records):
+    parts = [record.records for record in recording.records if isinstance(record, Part)]
+    for records, needed in product([recording.records, *parts], (Machine, JobEnded)):
+        if not any(isinstance(record, needed) for record in records):
             raise WrongUse(f"{name} is damaged: it has no {needed.__name__} record")
     return recording
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from .evidence.base import Record, Value
-from .evidence.job import Culprit, JobEnded, Refusal
+from .evidence.job import Culprit, JobEnded, Part, Refusal
 from .evidence.loaders import Global, Loader, LoaderBuilt
 from .evidence.measures import SharedHandle
 from .evidence.rehearsal import StaleState
@@ -114,7 +114,8 @@ def redacted(whole: Any, redactor: Redactor) -> Any:
 def _fixed_fields(kind: type) -> set[str]:
     """Those that stay as they are, even if someone's password is one of their words."""
     names = {name for name, hint in get_type_hints(kind).items() if _has_fixed_values(hint)}
-    return names | _IDENTIFIERS | ({"name"} if kind in (Loader, LoaderBuilt) else set())
+    own = {Loader: {"name"}, LoaderBuilt: {"name"}, Part: {"command"}}
+    return names | _IDENTIFIERS | own.get(kind, set())
 
 
 def _has_fixed_values(hint: Any) -> bool:

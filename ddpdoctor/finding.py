@@ -51,6 +51,10 @@ class Finding:
     is_symptom: bool = False
     source: str = ""
 
+    @property
+    def rank(self) -> tuple[int, bool, float]:
+        return SEVERITIES.index(self.severity), self.is_symptom, -self.weight
+
 
 @dataclass(frozen=True)
 class KnownError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
@@ -12,6 +13,7 @@ from .. import __version__
 from ..errors import WrongUse
 from . import options as o
 from . import output
+from .help import Group, PlainCommand
 from .reporting import Reporting
 
 if TYPE_CHECKING:
@@ -23,12 +25,16 @@ _PASS_UNKNOWN = {"ignore_unknown_options": True}
 _STATUSES = "Exit status: 0 nothing found; 1 findings; 2 wrong use; 3 incomplete; 130 interrupted."
 
 app = typer.Typer(
+    cls=Group,
     help="Find DataLoader, worker, rank and GPU failures before a long training job starts.",
     epilog=_STATUSES,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+_command = partial(app.command, cls=PlainCommand, epilog=_STATUSES)
+_before_job = partial(_command, context_settings=_PASS_UNKNOWN, rich_help_panel="Before a job")
+_around_job = partial(_command, rich_help_panel="Around a job")
 
 
 def _print_version(wanted: bool) -> None:
@@ -46,7 +52,7 @@ def _top(
     pass
 
 
-@app.command(context_settings=_PASS_UNKNOWN, epilog=_STATUSES)
+@_before_job()
 def check(
     context: typer.Context,
     words: o.Words = None,
@@ -73,13 +79,14 @@ def check(
     fail_on: o.Fail = None,
     ignore: o.Ignore = None,
     require_complete: o.RequireComplete = False,
+    notes: o.Notes = False,
     verbose: o.Verbose = False,
 ) -> None:
     """Run every loader of a script under each start method and several worker counts."""
     _examine(context)
 
 
-@app.command(context_settings=_PASS_UNKNOWN, epilog=_STATUSES)
+@_before_job()
 def scan_dataset(
     context: typer.Context,
     words: o.Words = None,
@@ -113,13 +120,14 @@ def scan_dataset(
     fail_on: o.Fail = None,
     ignore: o.Ignore = None,
     require_complete: o.RequireComplete = False,
+    notes: o.Notes = False,
     verbose: o.Verbose = False,
 ) -> None:
     """Load every sample of every dataset, and name those that crash, hang or are invalid."""
     _examine(context)
 
 
-@app.command(context_settings=_PASS_UNKNOWN, epilog=_STATUSES)
+@_before_job()
 def rehearse(
     context: typer.Context,
     words: o.Words = None,
@@ -148,13 +156,60 @@ def rehearse(
     fail_on: o.Fail = None,
     ignore: o.Ignore = None,
     require_complete: o.RequireComplete = False,
+    notes: o.Notes = False,
     verbose: o.Verbose = False,
 ) -> None:
     """Play the whole job in miniature: a few steps on several ranks, to its end and a resume."""
     _examine(context)
 
 
-@app.command(epilog=_STATUSES)
+@_before_job("all")
+def everything(
+    context: typer.Context,
+    words: o.Words = None,
+    module: o.Module = None,
+    collate: o.Collate = None,
+    batch_size: o.BatchSize = None,
+    python: o.Python = None,
+    nproc: o.Nproc = None,
+    world_size: o.WorldSize = None,
+    accelerator: o.Accelerator = o.AcceleratorKind.auto,
+    shape_only: o.ShapeOnly = None,
+    workers: o.Workers = None,
+    start_methods: o.StartMethods = None,
+    steps: o.Steps = None,
+    epochs: o.Epochs = None,
+    max_batch_size: o.MaxBatch = None,
+    gpu_memory: o.GpuMemory = None,
+    resume_args: o.ResumeArgs = None,
+    timeout: o.Timeout = None,
+    sample_timeout: o.SampleTimeout = None,
+    max_memory: o.MaxMemory = None,
+    limit: o.Limit = None,
+    sample: o.Sample = None,
+    num_classes: o.NumClasses = None,
+    ignore_label: o.IgnoreLabel = None,
+    state: o.State = None,
+    resume: o.Resume = False,
+    bad_list: o.BadList = None,
+    allow_write: o.AllowWrite = None,
+    offline: o.Offline = False,
+    json: o.Json = None,
+    sarif: o.Sarif = None,
+    markdown: o.Markdown = None,
+    html: o.Html = None,
+    evidence: o.Evidence = None,
+    fail_on: o.Fail = None,
+    ignore: o.Ignore = None,
+    require_complete: o.RequireComplete = False,
+    notes: o.Notes = False,
+    verbose: o.Verbose = False,
+) -> None:
+    """Check, rehearse and scan in one report: the gate before a long job."""
+    _examine(context)
+
+
+@_around_job()
 def env(
     context: typer.Context,
     python: o.Python = None,
@@ -166,6 +221,7 @@ def env(
     evidence: o.Evidence = None,
     fail_on: o.Fail = None,
     ignore: o.Ignore = None,
+    notes: o.Notes = False,
 ) -> None:
     """Describe this container. Under torchrun, compare all nodes and time a real all-reduce."""
     from . import environment
@@ -173,7 +229,7 @@ def env(
     raise typer.Exit(environment.run(python, timeout, Reporting.take_from(dict(context.params))))
 
 
-@app.command(epilog=_STATUSES)
+@_around_job()
 def attach(
     context: typer.Context,
     pid: Annotated[int, typer.Argument(min=1, help="The launcher, or any rank or worker.")],
@@ -196,7 +252,7 @@ def attach(
     raise typer.Exit(reporting.deliver(diagnosis.diagnose(sampled, checks, policy)))
 
 
-@app.command(context_settings=_PASS_UNKNOWN, epilog=_STATUSES)
+@_around_job(context_settings=_PASS_UNKNOWN)
 def fix(
     context: typer.Context,
     words: o.Words = None,
@@ -230,6 +286,7 @@ def fix(
     fail_on: o.Fail = None,
     ignore: o.Ignore = None,
     require_complete: o.RequireComplete = False,
+    notes: o.Notes = False,
     verbose: o.Verbose = False,
 ) -> None:
     """Print a patch that was tried and cured its finding. The report goes to stderr."""
@@ -240,7 +297,7 @@ def fix(
     raise typer.Exit(run("rehearse" if rehearse else "check", apply, settings, reporting))
 
 
-@app.command(epilog="Exit status for a log: 1 a cause was found; 3 none was.")
+@_around_job(epilog="Exit status for a log: 1 a cause was found; 3 none was.")
 def explain(
     context: typer.Context,
     subject: Annotated[
@@ -262,7 +319,7 @@ def explain(
     raise typer.Exit(run(subject, Reporting.take_from(dict(context.params))))
 
 
-@app.command(epilog=_STATUSES)
+@_around_job()
 def report(
     context: typer.Context,
     files: Annotated[
@@ -276,6 +333,7 @@ def report(
     fail_on: o.Fail = None,
     ignore: o.Ignore = None,
     require_complete: o.RequireComplete = False,
+    notes: o.Notes = False,
 ) -> None:
     """Render saved reports or diagnose saved evidence, merging several, such as a scan's shards."""
     from .report import run

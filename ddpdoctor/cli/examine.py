@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from .. import diagnosis
 from ..errors import WrongUse
@@ -15,7 +16,7 @@ from ..evidence.job import Machine
 from ..evidence.view import Evidence
 from ..finding import Check
 from ..protocol.plan import Command, Plan
-from ..runner import machine, nodes, scan_state, target
+from ..runner import machine, nodes, scan_state, sequence, target
 from ..runner.examination import Examination
 from ..runner.rehearsal import Rehearsal
 from ..runner.scanning import Scan
@@ -83,9 +84,16 @@ class Prepared:
     policy: diagnosis.Policy
     timeout: float | None
     resume_arguments: list[str]
+    # For `all`, whose `plan` is the rehearsal's.
+    scan_plan: Plan | None = None
 
     def gather(self, display: Display) -> Evidence:
-        self.plan.deadline = time.monotonic() + self.timeout if self.timeout else None
+        for plan in filter(None, (self.plan, self.scan_plan)):
+            seconds = self.timeout or (0 if plan.command == "scan-dataset" else _DEFAULT_TIMEOUT)
+            plan.deadline = time.monotonic() + seconds if seconds else None
+        if self.scan_plan is not None:
+            plans = self.plan, self.scan_plan
+            return sequence.run(self.target, plans, display, self.machine, self.resume_arguments)
         if self.plan.command == "rehearse":
             return Rehearsal(self.target, self.plan, display, self.resume_arguments).run(
                 self.machine
@@ -94,26 +102,31 @@ class Prepared:
         return kind(self.target, self.plan, display).run(self.machine)
 
 
-def prepare(command: Command, settings: Settings, reporting: Reporting) -> Prepared:
+def prepare(
+    command: Command | Literal["all"], settings: Settings, reporting: Reporting
+) -> Prepared:
     python = target.find_python(settings.python) if settings.python else sys.executable
-    words, is_scan = list(settings.words or ()), command == "scan-dataset"
-    job = target.parse(
-        words, python, settings.module, settings.collate, settings.batch_size, is_scan
-    )
+    words, scans = list(settings.words or ()), command in ("scan-dataset", "all")
+    job = target.parse(words, python, settings.module, settings.collate, settings.batch_size, scans)
     if command == "rehearse" and job.is_object:
         raise WrongUse(f"{job.label} is not a job to rehearse", "Name the training script")
+    if command == "all" and nodes.launch_of_this_process():
+        hint = "Put the launch line after --. Only scan-dataset is shared among nodes"
+        raise WrongUse("`all` starts the job's ranks itself, and does not run under torchrun", hint)
     checks, here = diagnosis.load_checks(), machine.describe()
-    policy, plan = reporting.prepare(checks), _plan(command, settings, job, here)
-    if is_scan:
+    policy = reporting.prepare(checks)
+    plan = _plan("rehearse" if command == "all" else command, settings, job, here)
+    resume_arguments = options.parse_words(settings.resume_args)
+    prepared = Prepared(job, plan, here, checks, policy, settings.timeout, resume_arguments)
+    if command == "all":
+        plan = prepared.scan_plan = _plan("scan-dataset", settings, job, here)
+    if scans:
         _plan_scan(plan, settings, job)
         plan.outputs = reporting.paths()
-    timeout = settings.timeout or (None if is_scan else _DEFAULT_TIMEOUT)
-    return Prepared(
-        job, plan, here, checks, policy, timeout, options.parse_words(settings.resume_args)
-    )
+    return prepared
 
 
-def run(command: Command, settings: Settings, reporting: Reporting) -> int:
+def run(command: Command | Literal["all"], settings: Settings, reporting: Reporting) -> int:
     errors = output.console(stderr=True)
     if nodes.is_spare_slurm_task() and not settings.shard:
         errors.print("ddpdoctor: this node's first task examines the job")
@@ -155,7 +168,6 @@ def _plan(command: Command, settings: Settings, job: target.Target, here: Machin
         max_memory=options.parse_size(settings.max_memory, "--max-memory"),
         shape_only=settings.shape_only,
         gpu_memory=options.parse_size(settings.gpu_memory, "--gpu-memory"),
-        limit=settings.limit,
         offline=settings.offline,
         stop_at_built=settings.stop_at == "built",
         cpus=here.cpus,
@@ -176,6 +188,7 @@ def _plan_scan(plan: Plan, settings: Settings, job: target.Target) -> None:
         raise WrongUse(f"--sample takes a fraction up to 1, such as 0.01, not {settings.sample:g}")
     if settings.ignore_label and not settings.num_classes:
         raise WrongUse("--ignore-label goes with --num-classes")
+    plan.limit = settings.limit
     plan.sample, plan.shard = settings.sample, options.parse_shard(settings.shard)
     plan.num_classes, plan.ignore_labels = settings.num_classes, list(settings.ignore_label or ())
     plan.launch, plan.resume = nodes.launch_of_this_process(), settings.resume

@@ -14,7 +14,7 @@ from ..errors import WrongUse
 
 START_METHODS = ("fork", "spawn", "forkserver")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([KMGT]?)(?:i?B|i)?", re.I)
-_REHEARSAL, _SCAN = "Rehearsal", "Scan"
+_MATRIX, _REHEARSAL, _SCAN, _VERDICT = "Matrix", "Rehearsal", "Scan", "Exit status"
 _JOB, _LIMITS, _GUARD, _REPORT = "The job", "Limits", "Guard", "Report"
 
 
@@ -103,14 +103,18 @@ WorldSize = Annotated[
 Accelerator = Annotated[
     AcceleratorKind,
     _option(
-        "--accelerator", help="auto: the real device if there is one, else a stand-in.", panel=_JOB
+        "--accelerator",
+        metavar="KIND",
+        help="cuda, npu, none, or auto: the real device if there is one, else a stand-in.",
+        panel=_JOB,
     ),
 ]
 Stop = Annotated[
     StopAt,
     _option(
         "--stop-at",
-        help="built: examine loaders as they are built, and stop before the model.",
+        metavar="WHERE",
+        help="step, or built: examine loaders as they are built, and stop before the model.",
         panel=_JOB,
     ),
 ]
@@ -120,7 +124,7 @@ Workers = Annotated[
         "--workers",
         metavar="0,1,8",
         help="Worker counts to try (0, 1 and the loader's own).",
-        panel=_JOB,
+        panel=_MATRIX,
     ),
 ]
 StartMethods = Annotated[
@@ -129,7 +133,7 @@ StartMethods = Annotated[
         "--start-methods",
         metavar="fork,spawn",
         help="Start methods to try (all three).",
-        panel=_JOB,
+        panel=_MATRIX,
     ),
 ]
 Timeout = Annotated[
@@ -298,7 +302,12 @@ Evidence = Annotated[
 ]
 Fail = Annotated[
     FailOn | None,
-    _option("--fail-on", help="The severity that gives exit status 1 (error).", panel=_REPORT),
+    _option(
+        "--fail-on",
+        metavar="LEVEL",
+        help="What gives exit status 1: error (the default), or warning too.",
+        panel=_VERDICT,
+    ),
 ]
 Ignore = Annotated[
     list[str] | None,
@@ -306,13 +315,16 @@ Ignore = Annotated[
         "--ignore",
         metavar="CHECK",
         help="Leave out this check's findings.",
-        rich_help_panel=_REPORT,
+        rich_help_panel=_VERDICT,
         autocompletion=check_names,
         show_default=False,
     ),
 ]
 RequireComplete = Annotated[
-    bool, _option("--require-complete", help="Exit 3 if anything was not examined.", panel=_REPORT)
+    bool, _option("--require-complete", help="Exit 3 if anything was not examined.", panel=_VERDICT)
+]
+Notes = Annotated[
+    bool, _option("--notes", help="Print notes in full, with their advice.", panel=_REPORT)
 ]
 Verbose = Annotated[
     bool,

@@ -39,6 +39,7 @@ class Reporting:
     fail_on: str | None = None
     ignore: Sequence[str] | None = None
     require_complete: bool = False
+    notes: bool = False
     # What `[tool.ddpdoctor]` says, once `prepare` has read it.
     _configured: diagnosis.Policy = field(default_factory=diagnosis.Policy)
 
@@ -106,5 +107,5 @@ class Reporting:
                     output.save(name, _FORMATS[option][0](report))
         finally:
             if not self.takes_stdout():
-                terminal.render(report, output.console(to_stderr))
+                terminal.render(report, output.console(to_stderr), self.notes)
         return report.exit_status

@@ -196,6 +196,8 @@ class NotExamined(ScriptRecord):
     blocking: bool = False
     # It is left to the other shards of a scan, so merging their reports settles it.
     in_other_shards: bool = False
+    # It is left to a scan, so `all` settles it.
+    is_for_scan: bool = False
 
 
 @dataclass
@@ -244,6 +246,15 @@ class JobEnded(ScriptRecord):
     written: list[str] = field(default_factory=list)
     # The script's line, where the runner gave up waiting for it.
     place: Frame | None = None
+
+
+@dataclass
+class Part(Record):
+    """One of the commands that `all` ran. Checks get each part's records by themselves."""
+
+    command: str
+    records: list[Record]
+    seconds: float
 
 
 @dataclass

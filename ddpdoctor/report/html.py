@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..evidence.units import counted
 from ..finding import Report
 from ..paths import place_text
-from . import plots, wording
+from . import opening, plots, wording
 from .text import harmless
 from .thumbnails import thumbnails
 
@@ -22,7 +22,12 @@ def render(report: Report) -> bytes:
         keep_trailing_newline=True,
     )
     environment.globals.update(
-        counted=counted, place_text=place_text, plots=plots, thumbnails=thumbnails, wording=wording
+        counted=counted,
+        opening=opening,
+        place_text=place_text,
+        plots=plots,
+        thumbnails=thumbnails,
+        wording=wording,
     )
     ranks = sorted({rank for row in report.collectives for rank in row["ranks"]}, key=int)
     return environment.get_template("page.html").render(report=report, ranks=ranks).encode()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ..evidence.units import counted
 from ..finding import Finding, LoaderSummary, Report
 from ..paths import place_text
-from . import wording
+from . import opening, wording
 from .text import harmless
 
 # What could start emphasis, a link, HTML, a table cell, a formula, a mention or an emoji.
@@ -47,7 +47,7 @@ def _loader(loader: LoaderSummary) -> Iterator[str]:
     yield _text(
         wording.loader_text(loader) + (f": {wording.scan_text(loader.scan)}" if loader.scan else "")
     )
-    if loader.matrix and not loader.scan:
+    if wording.shows_matrix(loader):
         counts, rows = wording.matrix(loader)
         table = [["", *(counted(count, "worker") for count in counts)], ["---"] * (len(counts) + 1)]
         table += [
@@ -60,7 +60,12 @@ def _loader(loader: LoaderSummary) -> Iterator[str]:
 def render(report: Report) -> bytes:
     word, reason = wording.outcome(report)
     parts = [f"## ddpdoctor {_text(report.command)}: {word}", _text(reason)]
-    parts += [part for finding in report.findings for part in _finding(finding)]
+    parts.append(_items(iter(opening.lines(report))))
+    notes = [finding for finding in report.findings if finding.severity == "note"]
+    parts += [part for f in report.findings if f.severity != "note" for part in _finding(f)]
+    if notes:
+        lines = ((note.check, f"{wording.in_brief(note)}. {note.fix.summary}") for note in notes)
+        parts += ["### Notes", _items(lines)]
     parts += ["### Examined", *(part for loader in report.loaders for part in _loader(loader))]
     parts.append(_items(wording.run_lines(report)))
     if report.not_examined:

@@ -11,7 +11,7 @@ from rich.text import Text
 from ..evidence.units import counted
 from ..finding import Finding, LoaderSummary, Report
 from ..paths import place_text
-from . import wording
+from . import opening, wording
 from .text import harmless, wrapped
 
 _WIDTH = 80
@@ -26,13 +26,17 @@ _STYLES = {
 }
 
 
-def render(report: Report, console: Console) -> None:
+def render(report: Report, console: Console, full_notes: bool = False) -> None:
     page = _Page(console)
+    page.opening(report)
     seen: Counter[str] = Counter()
     for finding in report.findings:
         seen[finding.check] += 1
         if seen[finding.check] <= _FINDINGS_PER_CHECK:
-            page.finding(finding)
+            is_folded = finding.severity == "note" and not full_notes
+            (page.folded if is_folded else page.finding)(finding)
+    if not full_notes and any(finding.severity == "note" for finding in report.findings):
+        page.write("--notes prints the notes in full.\n", style="dim")
     for name, count in seen.items():
         if count > _FINDINGS_PER_CHECK:
             page.write(f"{count - _FINDINGS_PER_CHECK} more of {name} are in the JSON report.\n")
@@ -69,6 +73,17 @@ class _Page:
 
     def labelled(self, label: str, text: str, style: str = "dim") -> None:
         self.write(text, f"  {harmless(label) + ':' if label else '':<{_LABEL - 1}} ", style)
+
+    def opening(self, report: Report) -> None:
+        if lines := opening.lines(report):
+            self.line(("Passed", "bold green"))
+            for label, text in lines:
+                self.labelled(label, text)
+            self.line()
+
+    def folded(self, finding: Finding) -> None:
+        head = f"{finding.severity}[{harmless(finding.check)}]: "
+        self.write(wording.in_brief(finding), head, _STYLES[finding.severity], indent=4)
 
     def finding(self, finding: Finding) -> None:
         head = f"{finding.severity}[{harmless(finding.check)}]: "
@@ -121,7 +136,7 @@ class _Page:
         self.write(wording.loader_text(loader), "  ", indent=4)
         if loader.scan is not None:
             self.write(wording.scan_text(loader.scan), "    ")
-        elif loader.matrix:
+        if wording.shows_matrix(loader):
             self._matrix(loader)
 
     def _matrix(self, loader: LoaderSummary) -> None:

@@ -27,6 +27,10 @@ def outcome(report: Report) -> tuple[str, str]:
     return word, f"{counts or 'no findings'} in {report.target}"
 
 
+def in_brief(finding: Finding) -> str:
+    return finding.title + (f" ({place_text(finding.place)})" if finding.place else "")
+
+
 def finding_lines(finding: Finding) -> Iterator[tuple[str, str]]:
     """All but its title, place and fix."""
     yield from finding.details
@@ -77,6 +81,11 @@ def loader_text(loader: LoaderSummary) -> str:
     return f"{loader.name}{where} ({', '.join(facts)})"
 
 
+def shows_matrix(loader: LoaderSummary) -> bool:
+    """A scan's own trial of one batch makes no table."""
+    return len(loader.matrix) > (loader.scan is not None)
+
+
 def matrix(loader: LoaderSummary) -> tuple[list[int], list[tuple[str, list[Cell | None]]]]:
     """The worker counts, and a row for each start method."""
     counts = sorted({cell.num_workers for cell in loader.matrix})
@@ -96,7 +105,7 @@ def cell_text(cell: Cell | None) -> str:
 
 
 def legend(loaders: Iterable[LoaderSummary]) -> list[str]:
-    cells = [cell for loader in loaders if not loader.scan for cell in loader.matrix]
+    cells = [cell for loader in loaders if shows_matrix(loader) for cell in loader.matrix]
     marks = {
         "* as the job runs it. Each cell loads the first batches.": any(c.own for c in cells),
         "+ forked from a process that had imported the script's libraries.": any(

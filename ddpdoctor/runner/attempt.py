@@ -38,6 +38,8 @@ class Observer(Protocol):
 
     def on_retry(self, why: str) -> None: ...
 
+    def on_stage(self, command: str) -> None: ...
+
 
 @dataclass
 class Attempt:

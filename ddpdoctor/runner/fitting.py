@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ..evidence.base import Attribution
 from ..evidence.devices import Accelerator
 from ..evidence.job import Crash, Launched
 from ..evidence.loaders import LoaderBuilt
 from ..evidence.rehearsal import Stepped
+from ..protocol.plan import Plan
 from ..protocol.seat import DEFAULT_RANKS, USUAL_NODE
 from . import attribution, real_size
 from .attempt import Attempt
@@ -14,6 +17,15 @@ from .attempts import Attempts
 
 
 class Fitting(Attempts):
+    def fitted(self, other: Plan) -> Plan:
+        """Another command's plan, which need not find out again what the job needs."""
+        ours = self._plan
+        plan = replace(other, nproc=other.nproc or self._ranks, accelerator=ours.accelerator)
+        plan.needs_stand_in, plan.devices = ours.needs_stand_in, ours.devices
+        plan.makes_up_peers, plan.at_real_size = ours.makes_up_peers, ours.at_real_size
+        plan.shows_kernels, plan.second_rank = ours.shows_kernels, ours.second_rank
+        return plan
+
     def _fit(self, last: Attempt) -> Attempt:
         if self._needs_launcher(last):
             self._ranks = self._plan.nproc or DEFAULT_RANKS

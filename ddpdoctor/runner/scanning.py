@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ..evidence.base import Record
 from ..evidence.extremes import ScanPostponed
 from ..evidence.job import Finished, Machine
@@ -12,14 +14,22 @@ from ..evidence.splits import Fingerprinted
 from ..evidence.view import Evidence
 from ..protocol.plan import Plan, RunFolder
 from . import dealing, overlap
-from .attempt import Attempt
+from .attempt import Attempt, Observer
 from .examination import Examination
+from .target import Target
 
 _OF_A_SCAN = (Inventory, BadSample, Oddity, ScanEnded)
 _FATAL = ("error", "crash", "hang", "memory", "collate")
 
 
 class Scan(Examination):
+    def __init__(
+        self, target: Target, plan: Plan, observer: Observer, expected: Sequence[Loader] = ()
+    ) -> None:
+        super().__init__(target, plan, observer)
+        # Those that a rehearsal saw, which the job may build only after its first step.
+        self._expected = expected
+
     def _afterwards(self, plan: Plan, result: Attempt, folder: RunFolder) -> None:
         dealing.drop_aftermath(result)
         if result.of(Fingerprinted) and not self._observer.interrupted:
@@ -44,6 +54,8 @@ class Scan(Examination):
         evidence = Evidence("scan-dataset", "", [machine, *self._kept, *last.records])
         unset = {v.facts.key: v.facts.name for v in evidence.loaders if evidence.is_not_set_up(v)}
         awaited = [*unset.values(), *(idle.name for idle in last.of(IdleDataset))]
+        places = [view.facts.place for view in evidence.loaders]
+        awaited += [facts.name for facts in self._expected if facts.place not in places]
         others = [view for view in evidence.loaders if view.facts.key not in unset]
         # With such samples the scan has failed already, and the job would not get far.
         is_broken = any(b.kind in _FATAL for view in others for b in evidence.bad_samples(view))

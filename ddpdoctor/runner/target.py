@@ -20,6 +20,7 @@ _PYTHON = re.compile(r"python[\d.]*")
 _OBJECT = re.compile(r"(.+):([^\W\d][\w.]*)")
 _MODULE = re.compile(r"[^\W\d][\w.]*")
 _TORCHRUN = ["-m", "torch.distributed.run"]
+_FOLDER_ENTRY = ["-m", "ddpdoctor.probe.entry.folder"]
 _LAUNCHERS = (
     *("torch.distributed.run", "torch.distributed.launch", "paddle.distributed.launch"),
     *("accelerate.commands.launch", "deepspeed.launcher.runner"),
@@ -49,6 +50,10 @@ class Target:
     start_in: str = "."
     # Slurm's options, for a job that runs under it.
     batch: slurm.Options | None = None
+
+    @property
+    def is_folder(self) -> bool:
+        return self.arguments[:2] == _FOLDER_ENTRY
 
     @property
     def can_add_launcher(self) -> bool:
@@ -113,7 +118,7 @@ def parse(
             raise WrongUse(
                 f"{first} is a folder, which takes no arguments, --collate or --batch-size"
             )
-        return Target(python, ["-m", "ddpdoctor.probe.entry.folder", first], first, is_object=True)
+        return Target(python, [*_FOLDER_ENTRY, first], first, is_object=True)
     named = _OBJECT.fullmatch(first)
     if named and not Path(first).exists():
         return _object(python, first, named[1], [collate or "", str(batch_size or ""), *rest])

@@ -14,6 +14,7 @@ from .resume_comparison import Compared, compare
 
 # What a script that resumes with nothing left to do raises, when it prints its last loss.
 _NOTHING_RAN = ("NameError", "UnboundLocalError", "ZeroDivisionError")
+_SLIPS = ("AttributeError", "NameError", "UnboundLocalError", "TypeError")
 _RANKS = {"same": 0, "unknown": 1, "other": 2, "lost": 3}
 
 
@@ -74,6 +75,18 @@ def resuming_crash(evidence: Evidence) -> Crash | None:
     return None if _had_nothing_to_do(evidence, crash) or doubt(evidence) else crash
 
 
+def crash_on_the_way(evidence: Evidence) -> Crash | None:
+    """A slip in the job's code that only a second run comes to, before it has read anything.
+
+    A job may well refuse to start on its old files. It does so on purpose, or by an OSError.
+    """
+    crash = resuming_crash(evidence)
+    if crash is None or resumed_from(evidence) or crash.source.startswith(("raise ", "assert ")):
+        return None
+    is_own_line = any(frame.user for frame in crash.failure.frames[-1:])
+    return crash if is_own_line and crash.failure.type in _SLIPS else None
+
+
 def has_resumed(evidence: Evidence) -> bool:
     is_whole = not evidence.side_run_crash("resume") and not evidence.why_side_run_stopped("resume")
     return is_whole and resumed_from(evidence) is not None
@@ -95,6 +108,8 @@ def gaps(evidence: Evidence) -> Iterator[NotExamined]:
         yield NotExamined("resuming", why, blocking=saved)
     elif why := evidence.why_side_run_stopped("resume"):
         yield NotExamined("resuming", why, blocking=True)
+    elif crash_on_the_way(evidence):
+        yield NotExamined("resuming", "it crashed before it had read a checkpoint")
     elif resumed_from(evidence) is None:
         why = "run again, it read no checkpoint; if that needs a flag, give it with --resume-args"
         yield NotExamined("resuming", why + (f" ({crash.failure.short_headline})" if crash else ""))

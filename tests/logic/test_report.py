@@ -58,7 +58,7 @@ def test_the_scripts_output_is_shown_only_on_a_crash():
 
 def test_the_terminal_shows_the_source_the_matrix_and_the_verdict():
     lines = doctor("report", RELEASED / "check.json").stdout.splitlines()
-    assert lines[0].startswith("warning[unpicklable-object]: ")
+    assert any(line.startswith("warning[unpicklable-object]: ") for line in lines)
     assert "  --> train.py:6" in lines
     assert any(line.startswith("    6 | loader = DataLoader(") for line in lines)
     assert ["forkserver", "error"] in map(str.split, lines)

@@ -132,6 +132,10 @@ def test_the_fork_server_serves_for_spawn_only_where_that_makes_no_difference(jo
                 info = get_worker_info()
                 return iter(range(info.id, 16, info.num_workers) if info else range(16))
 
+        class Configured(Numbers):
+            def __getitem__(self, i):
+                return int(os.environ["SET_LATER"]) + i
+
         if __name__ == "__main__":
             first = DataLoader(Numbers(), 4)
             second = DataLoader(Numbers(8), 4)
@@ -140,7 +144,7 @@ def test_the_fork_server_serves_for_spawn_only_where_that_makes_no_difference(jo
             for loader in (first, second, many_files, stream):
                 list(loader)
             os.environ["SET_LATER"] = "1"
-            later = DataLoader(Numbers(12), 4)
+            later = DataLoader(Configured(12), 4)
             list(later)
     """).check("--workers", "1")
     spawned = {
@@ -149,6 +153,6 @@ def test_the_fork_server_serves_for_spawn_only_where_that_makes_no_difference(jo
         for cell in loader["matrix"]
         if cell["start_method"] == "spawn"
     }
-    real = dict.fromkeys(("first", "many_files", "stream", "later"), ("ok", False))
-    assert spawned == {**real, "second": ("ok", True)}
-    assert "+ its workers came from the fork server" in result.stdout
+    real = dict.fromkeys(("first", "many_files", "stream"), ("ok", False))
+    assert spawned == {**real, "second": ("ok", True), "later": ("ok", True)}
+    assert "+ forked from a process that had imported" in result.stdout

@@ -94,7 +94,8 @@ def _has_put_its_data_away(tracked: TrackedLoader, result: TrialEnded) -> bool:
     if not is_late or own is None or own.outcome != "ok" or result.outcome == "hang":
         return False
     control = replace(own.trial, purpose="control", as_configured=False)
-    return (tracked.results.get(control.id) or trial.run(tracked, control)).outcome != "ok"
+    again = tracked.results.get(control.id) or trial.run(tracked, control)
+    return again.outcome != "ok" and not again.batches  # or it may have come to a bad sample
 
 
 def _skip(tracked: TrackedLoader, result: TrialEnded, why: str) -> None:

@@ -144,6 +144,7 @@ class _Run:
         except (Exception, SystemExit) as raised:
             error = raised
         self._workers = self._workers or list(set(multiprocessing.active_children()) - earlier)
+        self._result.by_fork_server &= bool(self._workers)
         self._judge(error)
         self._shut_down()
         self._has_bad_news()

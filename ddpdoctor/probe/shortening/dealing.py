@@ -94,7 +94,7 @@ def _want_extremes(hand: _Hand) -> None:
         what = (
             f"{counted(len(bad), 'sample')} of {job.facts.name} that failed in a look at its data"
         )
-        process.emit(NotExamined(what, "scan-dataset says why"))
+        process.emit(NotExamined(what, "scan-dataset says why", is_for_scan=True))
     for pick in extremes.picks(job, sweep.results, bad):
         shares = Counter(numbers[p] for p in pick.positions if numbers[p] not in spoilt)
         for number, _ in shares.most_common(1):

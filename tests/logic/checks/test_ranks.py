@@ -303,6 +303,12 @@ class TestUnsyncedBatchnorm(CheckExamples):
         run = training().add_on_every_rank(Wrapped(MODEL, ["bn1", "bn2"]))
         self.assert_found(run, "note", MODEL, "2 batch-norm layers", "convert_sync_batchnorm")
 
+    @pytest.mark.parametrize(("batch_size", "notes"), [(4, 1), (16, 0)])
+    def test_passes_batches_that_are_large_enough(self, batch_size, notes):
+        run = training().add_on_every_rank(Wrapped(MODEL, ["bn1"]))
+        run.loader(batch_size=batch_size)
+        assert [f.check for f in run.diagnose().findings].count(self.check) == notes
+
     def test_passes_a_converted_model(self):
         self.assert_passes(training().add_on_every_rank(Wrapped(MODEL, [])))
 

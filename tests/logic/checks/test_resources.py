@@ -2,7 +2,7 @@
 
 import pytest
 
-from ddpdoctor.evidence import Growth, Holding, Surveyed
+from ddpdoctor.evidence import Accelerator, Growth, Holding, Surveyed
 from ddpdoctor.evidence.survey import Tools
 
 from .building import Run, spawned, with_workers
@@ -20,6 +20,7 @@ from .records import (
     node,
 )
 
+STAND_IN = Accelerator("cuda", simulated=True, count=2, initialised=False)
 DOCKER_SHM = {"shm_size": 64 * MIB, "shm_free": 64 * MIB}
 SHM_FULL = "unable to write to file </torch_91_3_0>: No space left on device (28)"
 
@@ -201,6 +202,16 @@ class TestCpuOversubscribed(CheckExamples):
         )
         assert run.diagnose(fail_on="warning").verdict == "pass"
 
+    def test_passes_a_job_that_is_meant_for_another_machine(self):
+        run = Run(cpus=1).add(STAND_IN)
+        run.loader()
+        self.assert_passes(run)
+
+    def test_passes_workers_that_wait(self):
+        run = Run(cpus=1)
+        run.loader(workers=4).batches_have(load_seconds=0.3, cpu_seconds=0.01)
+        self.assert_passes(run)
+
     def test_passes_one_worker_for_each_cpu_in_loaders_that_take_turns(self):
         run = Run(cpus=2)
         run.loader()
@@ -223,6 +234,21 @@ class TestSlowLoader(CheckExamples):
         inspected = run.loader().batches_have(load_seconds=0.8, cpu_seconds=0.8).inspected[0]
         inspected.busiest, inspected.busiest_share = DECODING, 0.9
         self.assert_found(run, "note", DECODING, "takes 90% of it", "once, before training")
+
+    def test_finds_no_use_for_more_workers_where_the_cpus_are_taken(self):
+        run = Run(cpus=2)
+        run.loader().batches_have(load_seconds=0.8, cpu_seconds=0.8)
+        self.assert_found(run, "note", GETITEM, "Ask for more CPUs")
+
+    def test_finds_computing_in_the_main_process_on_any_machine(self):
+        run = Run().add(STAND_IN)
+        run.loader(workers=0).batches_have(load_seconds=0.8, cpu_seconds=0.8)
+        self.assert_found(run, "note", GETITEM, "Give it workers")
+
+    def test_passes_workers_that_will_compute_on_another_machine(self):
+        run = Run().add(STAND_IN)
+        run.loader().batches_have(load_seconds=0.8, cpu_seconds=0.8)
+        self.assert_passes(run)
 
     def test_passes_slow_batches_that_enough_workers_make_up_for(self):
         run = Run()

@@ -175,6 +175,10 @@ class TestResumeFailure(CheckExamples):
             run, "error", line(37), "cannot resume from last.pt", "saved at: train.py:50", advice
         )
 
+    def test_finds_a_slip_on_the_way_to_the_checkpoint(self):
+        run = resumed([crash("AttributeError", "no attribute 'device_id'", at=line(37))])
+        self.assert_found(run, "warning", line(37), "fails with AttributeError", "device_id")
+
     def test_finds_ranks_that_resume_at_different_points(self):
         run = resumed([READ, collective("barrier")], [collective()])
         self.assert_found(run, "error", LOADING, "the ranks make different collectives")
@@ -196,6 +200,7 @@ class TestResumeFailure(CheckExamples):
         [
             ([READ, crash("NameError", "name 'loss' is not defined")], 2, "shortened first run"),
             ([crash("FileExistsError", "'runs'")], 90, "--resume-args (FileExistsError: 'runs')"),
+            ([crash("TypeError", "in use", source="raise TypeError('in use')")], 90, "in use"),
             ([file_use("last.pt", is_write=True, at=SAVING), READ], 90, "it read no checkpoint"),
         ],
     )

@@ -1,0 +1,80 @@
+"""Make one report of the parts of `all`, in which each loader and each cause appears once."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from .. import verdict
+from ..evidence.job import NotExamined
+from ..finding import SEVERITIES, Finding, LoaderSummary, Report
+from . import merging
+
+_NAMES = {"rehearse": "check and rehearse"}
+_NO_LOADER = "the job built no DataLoader; to scan a dataset, name it as file.py:name"
+
+
+def combine(
+    parts: list[Report], seconds: list[float], interrupted: bool, policy: verdict.Policy
+) -> Report:
+    first, last = parts[0], parts[-1]
+    whole = replace(merging.merge(parts), command="all", interrupted=interrupted)
+    if first is not last:
+        whole.findings = _each_cause_once(first.findings, last.findings)
+        whole.loaders = _each_loader_once(first.loaders, last.loaders)
+        told = {*dict(first.run), "script"}  # a scan stops the script early on purpose
+        whole.run = [*first.run, *(line for line in last.run if line[0] not in told)]
+        whole.not_examined = [gap for gap in whole.not_examined if not gap.is_for_scan]
+        whole.usage, whole.collectives = last.usage, first.collectives
+    whole.not_examined = [*whole.not_examined, *_unscanned(whole, last)]
+    times = [
+        f"{_NAMES.get(part.command, part.command)} {took:.0f} s"
+        for part, took in zip(parts, seconds, strict=True)
+    ]
+    whole.run = [("parts", "; ".join(times)), *whole.run]
+    whole.verdict = verdict.decide(whole.findings, whole.not_examined, policy)
+    return whole
+
+
+def _unscanned(whole: Report, last: Report) -> list[NotExamined]:
+    if last.command == "scan-dataset":
+        scanned = [loader.place for loader in whole.loaders if loader.scan]
+        missed = [loader for loader in whole.loaders if loader.place not in scanned]
+        why = "the scan did not come to the line that builds it"
+        return [NotExamined(f"all samples of {x.name}", why, blocking=True) for x in missed]
+    if whole.loaders:
+        why = "it was interrupted" if whole.interrupted else "the time limit was reached"
+        return [NotExamined("every sample", f"{why} before the scan began", blocking=True)]
+    is_cut_off = any(gap.blocking for gap in whole.not_examined)
+    return [NotExamined("every sample", "the job came to no loader" if is_cut_off else _NO_LOADER)]
+
+
+def _each_cause_once(earlier: list[Finding], scanned: list[Finding]) -> list[Finding]:
+    """A scan names all the samples behind what a trial or a step ran into."""
+    kept = [f for f in earlier if not any(s.samples and _covers(s, f) for s in scanned)]
+    more = [s for s in scanned if s.samples or not any(_covers(f, s) for f in kept)]
+    return sorted([*kept, *more], key=lambda finding: finding.rank)
+
+
+def _covers(one: Finding, other: Finding) -> bool:
+    if SEVERITIES.index(one.severity) > SEVERITIES.index(other.severity):
+        return False
+    lines = [finding.place and (finding.place.file, finding.place.line) for finding in (one, other)]
+    is_here = lines[0] == lines[1] and (bool(lines[0]) or one.loader == other.loader)
+    if one.check == other.check:
+        return is_here or bool(one.cause and one.cause == other.cause)
+    has_samples_of = bool(other.samples) and all(
+        sample["index"] in [own["index"] for own in one.samples] for sample in other.samples
+    )
+    return other.is_symptom and (is_here or (has_samples_of and one.loader == other.loader))
+
+
+def _each_loader_once(
+    tried: list[LoaderSummary], scanned: list[LoaderSummary]
+) -> list[LoaderSummary]:
+    left, joined = list(scanned), []
+    for loader in tried:
+        twin = next((x for x in left if (x.place, x.length) == (loader.place, loader.length)), None)
+        left = [other for other in left if other is not twin]
+        # The scan's name tells loaders of one name apart, and its findings use that.
+        joined.append(replace(loader, name=twin.name, scan=twin.scan) if twin else loader)
+    return joined + left

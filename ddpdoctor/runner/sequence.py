@@ -1,0 +1,50 @@
+"""`all`: a rehearsal, which has the matrix in it, and then a scan, which takes longest."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+
+from ..evidence.base import Record
+from ..evidence.job import JobEnded, Machine, Part
+from ..evidence.view import Evidence
+from ..protocol.plan import Plan
+from .attempt import Observer
+from .examination import Examination
+from .rehearsal import Rehearsal
+from .scanning import Scan
+from .target import Target
+
+
+def run(
+    target: Target,
+    plans: tuple[Plan, Plan],
+    observer: Observer,
+    machine: Machine,
+    resume_arguments: list[str],
+) -> Evidence:
+    plan, scan_plan = plans
+    parts: list[Part] = []
+
+    def examine(examination: Examination, stage: str) -> Evidence:
+        observer.on_stage(stage)
+        started = time.monotonic()
+        evidence = examination.run(machine)
+        parts.append(Part(evidence.command, evidence.records, time.monotonic() - started))
+        return evidence
+
+    seen = None
+    if target.is_object and not target.is_folder:  # it has no training
+        seen = examine(Examination(target, replace(plan, command="check"), observer), "check")
+    elif not target.is_folder:
+        rehearsal = Rehearsal(target, plan, observer, resume_arguments)
+        seen = examine(rehearsal, "check and rehearse")
+        if not any(crash.main for crash in seen.crashes):
+            scan_plan = rehearsal.fitted(scan_plan)
+    has_time = not scan_plan.deadline or time.monotonic() < scan_plan.deadline
+    if seen is None or (seen.loaders and has_time and not observer.interrupted):
+        expected = [view.facts for view in seen.loaders] if seen else []
+        examine(Scan(target, scan_plan, observer, expected), "scan-dataset")
+    end = JobEnded("interrupted" if observer.interrupted else "done", None, "", [])
+    records: list[Record] = [machine, *parts, end]
+    return Evidence("all", target.label, records)
