@@ -145,8 +145,26 @@ def check(rounds: int) -> Iterator[Row]:
     yield (
         "check, seven runs",
         f"{ours:.1f} s, {seven:.1f} s: {ours / seven:.2f}",
-        ours <= 0.4 * seven,
+        ours <= 0.25 * seven,
     )
+
+
+def lightning(rounds: int) -> Iterator[Row]:
+    checking = [LIBRARIES, "-m", "ddpdoctor", "check", "--offline", "lightning_job.py", "--"]
+    plain, two, ten = medians(
+        rounds, [[LIBRARIES, "lightning_job.py", "2"]], [[*checking, "2"]], [[*checking, "10"]]
+    )
+    figures = f"{two:.1f} s, {plain:.1f} s: {two / plain:.2f}"
+    yield "check of a Lightning job, one run", figures, two <= 3 * plain
+    yield "ten loaders, two", f"{ten:.1f} s, {two:.1f} s: {ten / two:.2f}", ten <= 1.5 * two
+
+
+def trainer(rounds: int) -> Iterator[Row]:
+    ours, plain = medians(
+        rounds, [rehearsal(LIBRARIES, "trainer_job.py")], [[LIBRARIES, "trainer_job.py"]]
+    )
+    is_met = ours <= 4 * plain and "resumed" in last_report()["run"]
+    yield "Trainer rehearsal, one run", f"{ours:.1f} s, {plain:.1f} s: {ours / plain:.2f}", is_met
 
 
 def rehearsal(python: str, *target: str) -> list[str]:
@@ -198,7 +216,7 @@ def forecast(rounds: int) -> Iterator[Row]:
 
 def main() -> int:
     parts: list[Callable[[int], Iterator[Row]]] = [photos, rows, folder, segfaults, memory, check]
-    parts += [with_model, shuffle, decoder, resnet, forecast]
+    parts += [lightning, trainer, with_model, shuffle, decoder, resnet, forecast]
     names = [part.__name__ for part in parts]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)

@@ -22,10 +22,10 @@ def main() -> None:
     model = LlamaForCausalLM(LlamaConfig(vocab_size=256, num_hidden_layers=2, **sizes))
     arguments = TrainingArguments(
         "trainer_runs",
-        max_steps=12,
+        max_steps=24,
         eval_strategy="steps",
-        eval_steps=6,
-        save_steps=6,
+        eval_steps=12,
+        save_steps=12,
         dataloader_num_workers=2,
         report_to="none",
     )

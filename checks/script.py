@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from ddpdoctor.evidence.base import Failure
+from ddpdoctor.evidence.devices import OnlyWithSeveralDevices
 from ddpdoctor.evidence.job import Crash
 from ddpdoctor.evidence.messages import NATIVE_FRAME, abridged
 from ddpdoctor.evidence.view import Evidence
@@ -53,6 +54,20 @@ def script_crash(evidence: Evidence) -> Iterator[Finding]:
         )
         finding = with_cause(finding, thrown or failure)
         yield naming_dealt_batch(evidence, finding, crash.time, crash.pid)
+    for seen in evidence.of(OnlyWithSeveralDevices):
+        failure = seen.failure
+        yield Finding(
+            "warning",
+            f"where it sees several devices, the script fails with {failure.short_headline}",
+            failure.place,
+            Fix("On such a machine, show it one with CUDA_VISIBLE_DEVICES=0, or use a launcher."),
+            [
+                ("seen", f"with {seen.count} devices, and not with one"),
+                *stack_details(failure.frames),
+            ],
+            failure_evidence(failure),
+            simulated=True,
+        )
 
 
 def _thrown_in_native_code(output: str, crash: Crash) -> Failure | None:

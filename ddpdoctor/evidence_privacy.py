@@ -18,7 +18,10 @@ from .protocol.commands import REFUSABLE
 from .redaction import Redactor, is_secret_name, string_literals
 
 # Names in code and keys that link records. The checks decide on them, and they are never data.
-_IDENTIFIERS = {"function", "key", "last_loader", "spent_loaders", "loader", "method", "trial"}
+_IDENTIFIERS = {
+    *("function", "key", "last_loader", "spent_loaders"),
+    *("loader", "method", "trial", "same_run_as"),
+}
 _PLAIN_WORD = re.compile(r"[A-Za-z][A-Za-z_./-]{0,24}\d?")
 _SERVER = re.compile(r"(\w+://)(?:[^/\s]*@)?([\w.:-]+)")
 _QUOTED_OUTPUT = 4000

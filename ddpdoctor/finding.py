@@ -132,6 +132,8 @@ class Cell:
     batches: int
     samples_per_second: float = 0.0
     by_fork_server: bool = False
+    # It was not run apart from the same cell under forkserver.
+    shares_run: bool = False
 
 
 @dataclass

@@ -94,7 +94,8 @@ class Display:
         self.interrupted = True
 
     def _show(self, doing: str, done: int = 0, total: int = 0, at_once: bool = False) -> None:
-        text = ": ".join(filter(None, (self._stage, self._purpose, doing)))
+        text = f"{doing} ({self._purpose})" if doing and self._purpose else doing or self._purpose
+        text = f"{self._stage}: {text}" if self._stage else text
         self._bar.update(self._task, description=harmless(text), completed=done, total=total)
         self._bar.tasks[0].finished_time = None  # the spinner goes on after a full bar
         now = time.monotonic()

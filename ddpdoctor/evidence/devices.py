@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .base import Frame, Record
+from .base import Failure, Frame, Record
 from .loaders import Stage
 
 # Empty where there is neither a device nor a stand-in.
@@ -31,6 +31,14 @@ class Accelerator(Record):
     version: str = ""
     # It has asked how many devices there are.
     was_counted: bool = False
+
+
+@dataclass
+class OnlyWithSeveralDevices(Record):
+    """A script without a launcher failed with the stand-in's devices, and not with one."""
+
+    failure: Failure
+    count: int
 
 
 def is_real_device(seen: list[Accelerator]) -> bool:

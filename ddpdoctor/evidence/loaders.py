@@ -134,6 +134,8 @@ class TrialEnded(Record):
     after_cut: bool = False
     # Its workers came from our fork server, which had imported the script's libraries.
     by_fork_server: bool = False
+    # The id of the trial whose run counts for this one too, as it would have been the same.
+    same_run_as: str = ""
 
 
 @dataclass

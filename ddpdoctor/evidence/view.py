@@ -76,6 +76,7 @@ class Evidence:
             self._by_type[type(record)].append(record)
             if trial_id:
                 self._by_trial[type(record), trial_id].append(record)
+        self._runs = {key: result.same_run_as or key for key, result in latest.items()}
         self.machine = self.of(Machine)[0]
         self.end = self.of(JobEnded)[-1]
         self.loaders = self._group_loaders(list(latest.values()))
@@ -86,7 +87,8 @@ class Evidence:
         return self._by_type.get(kind, [])  # type: ignore[return-value]
 
     def during(self, trial: Trial, kind: type[R]) -> list[R]:
-        return self._by_trial.get((kind, trial.id), [])  # type: ignore[return-value]
+        run = self._runs.get(trial.id, trial.id)
+        return self._by_trial.get((kind, run), [])  # type: ignore[return-value]
 
     def timed_batches(self, trial: Trial) -> list[list[BatchLoaded]]:
         """Each worker's, less its first, which warms up and is traced."""

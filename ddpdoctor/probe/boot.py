@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from ..evidence.base import decode
 from ..protocol import guard
@@ -12,9 +13,13 @@ from .core import stack_dumps
 from .core.process import process
 from .guard import files
 
+_TRACKER = "from multiprocessing.resource_tracker import main;main("
+
 
 def start() -> None:
     guard.ask("probed")
+    if _TRACKER in "".join(getattr(sys, "orig_argv", ())[-1:]):
+        return  # it runs none of the job's code, and would hold up the first spawned worker
     folder = RunFolder(os.environ[FOLDER_VARIABLE])
     with open(folder.plan, "rb") as file:
         process.join_run(decode(file.read()), folder, Writer(folder.evidence).write)

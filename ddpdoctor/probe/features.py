@@ -38,7 +38,6 @@ def _only(*commands: Command) -> Callable[[Plan], bool]:
 def _install_matrix() -> None:
     capture.EXAMINERS.add(matrix.begin)
     patching.install(*trial.PATCHES)
-    fork_server.install()
 
 
 # Each feature is followed by the integrations' patches for it. Where two patches wrap the same
@@ -54,7 +53,7 @@ FEATURES = (
     Row("launch", _always, [rendezvous.install, made_up_peers.install]),
     Row("devices", _always, [watching.install, too_large.install, made_up_values.install]),
     Row("loaders", _always, [part.install for part in (capture, watch, module_state, passes)]),
-    Row("matrix", _only("check", "rehearse"), [_install_matrix]),
+    Row("matrix", _only("check", "rehearse"), [_install_matrix, fork_server.install]),
     Row("first-step", lambda plan: not plan.trains),
     Row("seeding", lambda plan: plan.is_seeded, [seeding.install]),
     Row("scan", _only("scan-dataset"), [session.install]),

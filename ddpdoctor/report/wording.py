@@ -101,7 +101,11 @@ def matrix(loader: LoaderSummary) -> tuple[list[int], list[tuple[str, list[Cell 
 
 
 def cell_text(cell: Cell | None) -> str:
-    return "" if cell is None else cell.outcome + " *" * cell.own + " +" * cell.by_fork_server
+    if cell is None:
+        return ""
+    return (
+        cell.outcome + " *" * cell.own + (" =" if cell.shares_run else " +" * cell.by_fork_server)
+    )
 
 
 def legend(loaders: Iterable[LoaderSummary]) -> list[str]:
@@ -110,6 +114,9 @@ def legend(loaders: Iterable[LoaderSummary]) -> list[str]:
         "* as the job runs it. Each cell loads the first batches.": any(c.own for c in cells),
         "+ forked from a process that had imported the script's libraries.": any(
             cell.by_fork_server for cell in cells
+        ),
+        "= one run with the cell below it, since real spawning had worked.": any(
+            cell.shares_run for cell in cells
         ),
     }
     return [text for text, is_used in marks.items() if is_used]

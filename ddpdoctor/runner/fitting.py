@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..evidence.base import Attribution
-from ..evidence.devices import Accelerator
+from ..evidence.devices import Accelerator, OnlyWithSeveralDevices
 from ..evidence.job import Crash, Launched
-from ..evidence.loaders import LoaderBuilt
+from ..evidence.loaders import Loader, LoaderBuilt
 from ..evidence.rehearsal import Stepped
 from ..protocol.plan import Plan
 from ..protocol.seat import DEFAULT_RANKS, USUAL_NODE
@@ -70,13 +70,22 @@ class Fitting(Attempts):
 
     def _with_one_device(self, last: Attempt) -> Attempt:
         """That a job without a launcher has two devices is our choice."""
-        has_counted = any(seen.was_counted and seen.count > 1 for seen in last.of(Accelerator))
-        is_suspect = has_counted and attribution.may_come_from_stand_in(last)
-        if not is_suspect or last.of(Launched) or not self._can_retry(last):
+        counted = [seen for seen in last.of(Accelerator) if seen.was_counted and seen.count > 1]
+        crash, is_about_devices = last.crash, attribution.may_come_from_stand_in(last)
+        if crash is None or not counted or last.of(Launched) or not self._can_retry(last):
+            return last
+        # A library may have spread the model over them, as `device_map="auto"` does.
+        has_used_them = counted[-1].simulated and counted[-1].initialised
+        is_in_set_up = has_used_them and not last.of(Loader) and not last.of(Stepped)
+        if not (is_about_devices or (is_in_set_up and not crash.failure.attribution)):
             return last
         again = self._attempt("trying again with one device", devices=1)
         if again.is_cut_off or attribution.may_come_from_stand_in(again):
             return last
+        if not is_about_devices:
+            if again.crash and not again.of(Loader) and not again.of(Stepped):
+                return last
+            self._kept.append(OnlyWithSeveralDevices(crash.failure, counted[-1].count))
         self._plan.devices = 1
         return again
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..evidence.collective_matcher import CollectiveMatcher
 from ..evidence.full_size import TooLarge
 from ..evidence.job import PeersMadeUp
+from ..evidence.loaders import TrialEnded
 from ..evidence.rehearsal import FileUse, SideRun, Stepped
 from ..evidence.resuming import CHECKPOINT, Contents, ResumedWith, ResumeOption, first_read
 from ..paths import shown
@@ -115,6 +116,7 @@ class Resuming(Examination):
         final = KeptFiles.left_in(folder, result.records)
         files = midway if midway and midway.saves else final
         plan = replace(self._plan, side_run="resume")
+        plan.settled = {**plan.settled, **{r.trial.id: r.outcome for r in result.of(TrialEnded)}}
         plan.devices, plan.needs_stand_in = first.devices, first.needs_stand_in
         plan.shows_kernels, plan.max_batch = first.shows_kernels, first.max_batch
         plan.steps, plan.epochs, plan.patient = first.steps, first.epochs, first.patient

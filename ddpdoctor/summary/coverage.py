@@ -64,6 +64,7 @@ def _cell(evidence: Evidence, view: LoaderView, trial: Trial, wrong_data: set[st
     rate = evidence.samples_per_second(trial) if outcome in ("ok", "wrong-data") else 0.0
     cell = Cell(trial.method, trial.workers, outcome, trial.as_configured, batches, round(rate, 1))
     cell.by_fork_server = any(result.by_fork_server for result in same)
+    cell.shares_run = any(result.same_run_as for result in same)
     return cell
 
 

@@ -42,6 +42,8 @@ def served(new_job):
             tells_too = DataLoader(Tells(8), 4, num_workers=1)
             decodes = DataLoader(Decodes(), 4, num_workers=1)
             not_fork_safe = DataLoader(NotForkSafe(), 4, num_workers=1)
+            list(tells)
+            torch.multiprocessing.set_start_method("fork")
     """)
     return job.check("--workers", "1", "-v")
 
@@ -49,6 +51,10 @@ def served(new_job):
 def test_only_one_worker_imports_the_libraries_and_each_imports_the_users_modules(served):
     told = [line for line in served.stderr.splitlines() if line.startswith("imported here")]
     assert told == ["imported here: [True, True]", *["imported here: [True, False]"] * 3]
+
+
+def test_the_script_can_still_choose_its_start_method(served):
+    served.assert_ran_to_its_end()
 
 
 def test_a_library_that_the_main_guard_imports_is_missed_as_under_spawn(served):
@@ -95,3 +101,26 @@ def test_a_rehearsal_trains_before_the_other_cells_and_knows_when_the_data_is_go
     }
     assert "had put its data away" in result.not_examined
     result.assert_healthy("in_memory")
+
+
+def test_a_job_that_spawns_gets_real_workers_for_its_own_cell_and_served_ones_after(job):
+    job.environment["PYTHONPATH"] = str(job.folder / LIBRARIES)
+    job.write(f"{LIBRARIES}/slow_library.py", "print('importing the library')")
+    job.script("""
+        import slow_library
+
+        if __name__ == "__main__":
+            loader = DataLoader(Numbers(), 4, num_workers=1, multiprocessing_context="spawn")
+            model = torch.nn.Linear(2, 1)
+            optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+            for epoch in range(2):
+                for batch in loader:
+                    optimizer.zero_grad()
+                    model(batch).sum().backward()
+                    optimizer.step()
+    """)
+    result = job.run("rehearse", "-v", "--workers", "1", "train.py")
+    result.assert_passes()
+    assert result.report["run"]["trained"] == "8 steps in 2 epochs"
+    # In the script, the real worker and the fork server.
+    assert result.stderr.count("importing the library") == 3

@@ -37,7 +37,7 @@ class StandIn(Protocol):
 
     def turn_off(self) -> None: ...
 
-    def active(self) -> AbstractContextManager[None]: ...
+    def in_trial(self) -> AbstractContextManager[None]: ...
 
 
 def rule_error(cls: type[Exception], message: str) -> Exception:
@@ -205,7 +205,7 @@ class DeviceContext:
             return
         before = self.initialised, self.opened
         try:
-            with self._stand_in.active():
+            with self._stand_in.in_trial():
                 yield
         finally:
             self.initialised, self.opened = before

@@ -9,6 +9,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -46,11 +47,39 @@ def comparisons_in(path: str) -> list[ast.Compare]:
     return [node for node in ast.walk(_tree(path)) if isinstance(node, ast.Compare)]
 
 
-def user_modules() -> Iterator[tuple[str, Any]]:
-    for name, module in list(sys.modules.items()):
-        path = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(path, str) and path.endswith(".py") and frames.is_user_file(path):
-            yield name, module
+def _file_of(name: str) -> str:
+    path = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    return path if isinstance(path, str) else ""
+
+
+class _Modules:
+    """Each is looked at once. In a forked worker, a look at thousands copies all their pages."""
+
+    def __init__(self) -> None:
+        self._count, self._last = 0, ""
+        self._of_no_library: list[str] = []
+
+    def of_no_library(self) -> list[str]:
+        count = len(sys.modules)
+        *new, before = islice(reversed(sys.modules), max(0, count - self._count) + 1)
+        if before != self._last or count < self._count:
+            new, self._of_no_library = list(sys.modules)[::-1], []
+        files = ((name, _file_of(name)) for name in reversed(new))
+        self._of_no_library += [n for n, file in files if not file or frames.is_user_file(file)]
+        self._count, self._last = count, new[0] if new else before
+        return self._of_no_library
+
+
+_modules = _Modules()
+
+
+def user_modules() -> list[tuple[str, Any]]:
+    files = {name: _file_of(name) for name in _modules.of_no_library()}
+    return [
+        (name, sys.modules[name])
+        for name, file in files.items()
+        if file.endswith(".py") and frames.is_user_file(file)
+    ]
 
 
 def _called(node: ast.AST) -> str:

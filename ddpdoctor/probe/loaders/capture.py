@@ -26,7 +26,19 @@ from ..core.registry import Event
 from ..introspect import source, values
 from ..introspect.values import length_of
 from ..lifecycle import stopping
-from . import adapters, generators, idle, matrix, naming, passes, pickling, real_ranks, replay
+from . import (
+    adapters,
+    cells,
+    fork_server,
+    generators,
+    idle,
+    matrix,
+    naming,
+    passes,
+    pickling,
+    real_ranks,
+    replay,
+)
 from .tracked_loader import (
     REBUILDERS,
     TrackedLoader,
@@ -392,10 +404,17 @@ def _replay(tracked: TrackedLoader) -> replay.Replay:
 def _source_for_rehearsal(tracked: TrackedLoader, start_real: Call) -> Call:
     """The real loader, unless its trial failed: the rest of the job is still worth rehearsing."""
     # A stream may be used up by a trial in this process, so that one waits until the end.
+    is_served = False
     if tracked.facts is not None and not tracked.facts.stream:
         with examining(tracked):
             matrix.run_as_configured(tracked)
-    return (lambda: _replay(tracked)) if matrix.has_failed_as_configured(tracked) else start_real
+            is_served = cells.can_stand_for_own_spawning(tracked)
+
+    def start() -> Any:
+        with fork_server.serving(tracked, is_served):
+            return start_real()
+
+    return (lambda: _replay(tracked)) if matrix.has_failed_as_configured(tracked) else start
 
 
 def patches(module: str, name: str) -> list[Patch]:

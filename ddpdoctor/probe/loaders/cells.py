@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import replace
 from typing import Any
 
 from ...evidence.loaders import Trial, TrialEnded
 from ..core.process import process
 from ..core.progress import progress
-from . import fork_server, pickling, trial
+from . import pickling, trial
 from .tracked_loader import TrackedLoader, leaf_datasets
 
 # Datasets that have loaded samples in this process, and so may have opened their handles.
@@ -36,8 +35,9 @@ def run(tracked: TrackedLoader, cell: Trial) -> None:
     if not cell.workers:
         _used_here.update((id(leaf), leaf) for leaf in leaves)
     is_served = needs_fork_server(cell) or _can_stand_for_spawn(tracked, cell)
-    with fork_server.serving(tracked.facts.framework) if is_served else contextlib.nullcontext():
-        result = trial.run(tracked, cell, is_served)
+    if is_served and cell.method == "spawn" and _shares_its_twins_run(tracked, cell):
+        return
+    result = trial.run(tracked, cell, is_served)
     if result.culprits and result.stage == "start" and not cell.as_configured:
         _doubt_culprits(tracked, result, was_used_here and not tracked.facts.workers)
     elif result.failure and _has_put_its_data_away(tracked, result):
@@ -63,6 +63,38 @@ def _can_stand_for_spawn(tracked: TrackedLoader, cell: Trial) -> bool:
         return False
     twin = tracked.results.get(replace(cell, method="forkserver").id)
     return twin is not None and _ending(twin) in _spawned
+
+
+def _shares_its_twins_run(tracked: TrackedLoader, cell: Trial) -> bool:
+    """From our server, the two cells get the same workers. One quiet run then answers for both.
+
+    It takes two runs to tell a lost global from one that is new in each process.
+    """
+    twin = tracked.results[replace(cell, method="forkserver").id]
+    fresh = [r for r in tracked.results.values() if r.trial.method in ("spawn", "forkserver")]
+    is_quiet = (
+        twin.by_fork_server and twin.outcome == "ok" and twin.trial.id not in tracked.eventful
+    )
+    if not is_quiet or sum(result.trial.purpose == "matrix" for result in fresh) < 2:
+        return False
+    tracked.results[cell.id] = replace(twin, trial=cell, same_run_as=twin.trial.id)
+    process.emit(tracked.results[cell.id])
+    return True
+
+
+def can_stand_for_own_spawning(tracked: TrackedLoader) -> bool:
+    """In a job that spawns its workers: whether served ones will do from here on.
+
+    Its own cell must have passed with real ones, and a served one must have loaded a batch.
+    """
+    facts = tracked.facts
+    if facts is None or facts.method != "spawn" or facts.stream or not facts.workers:
+        return False
+    control = Trial(tracked.key, process.rank, "forkserver", 1, "control")
+    has_passed = any(c.as_configured and tracked.outcome_of(c) == "ok" for c in facts.trials)
+    if has_passed and tracked.index_batches and tracked.outcome_of(control) is None:
+        trial.run(tracked, control, by_fork_server=True)
+    return tracked.outcome_of(control) == "ok"
 
 
 def _doubt_fork_server(tracked: TrackedLoader, cell: Trial) -> None:

@@ -12,55 +12,113 @@ import importlib
 import json
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 from ..core import import_hooks, patching
-from ..core.patching import Call, wrap
+from ..core.patching import Call, replace, wrap
 from ..core.process import process
-from . import script_imports
+from ..introspect import source
+from . import adapters, script_imports
+from .tracked_loader import TrackedLoader
 
 _ENVIRONMENT_KEY = "ddpdoctor_environment"
-_NOTE = "preload-"
-# Holds the server while it is to make this process's workers.
-_serving: list[Any] = []
+_MARK = "ddpdoctor"
+# The server, by the process and thread whose workers it is to make just now.
+_serving: dict[tuple[int, int], Any] = {}
+
+
+@contextlib.contextmanager
+def default_start_method_kept() -> Iterator[None]:
+    """Starting a process fixes the default method, and `set_start_method` would then refuse."""
+    from multiprocessing.context import _default_context
+
+    default: Any = _default_context
+    chosen = default._actual_context
+    try:
+        yield
+    finally:
+        default._actual_context = chosen
+
+
+@functools.cache
+def _started(pid: int, framework: str) -> Any:
+    """It imports the framework, and then waits to be told the other libraries."""
+    from multiprocessing.forkserver import ForkServer
+
+    server = ForkServer()
+    server.set_forkserver_preload([_MARK, framework, _write_orders(framework)])
+    with default_start_method_kept():
+        server.ensure_running()
+    return server
 
 
 @functools.cache
 def _server_of(pid: int, framework: str) -> Any:
-    from multiprocessing.forkserver import ForkServer
-
-    # The names may be too many for a command line, so that only names the file they are in.
-    note = f"{_NOTE}{pid}-{framework}"
-    with open(process.folder.note(note), "w") as file:
-        json.dump([sys.path, [*script_imports.libraries(), framework]], file, default=os.fspath)
-    server = ForkServer()
-    server.set_forkserver_preload([note])
+    server = _started(pid, framework)
+    _write_orders(framework)
+    os.write(server._forkserver_alive_fd, b"!")
     return server
 
 
-def warm(framework: str) -> None:
+def _write_orders(framework: str) -> str:
+    """The names may be too many for a command line."""
+    path = process.folder.note(f"preload-{os.getpid()}-{framework}")
+    with open(f"{path}.new", "w") as file:
+        orders = [sys.path, dict(os.environ), script_imports.libraries()]
+        json.dump(orders, file, default=os.fspath)
+    os.replace(f"{path}.new", path)
+    return path
+
+
+def _start_early(name: str) -> None:
+    """On a core that is idle while the script imports its framework."""
+    plan = process.plan
+    has_cells = not plan.side_run and not process.rank and plan.start_methods != ["fork"]
+    is_framework = any(adapter.name == name for adapter in adapters.ADAPTERS)
+    is_script = not (process.is_worker or process.is_a_child() or process.is_reimporting())
+    if is_framework and has_cells and is_script and plan.cpus > process.ranks_sharing:
+        with contextlib.suppress(Exception):
+            _started(os.getpid(), name)
+
+
+def warm(tracked: TrackedLoader) -> None:
     """Have it import the libraries while other trials run."""
     with contextlib.suppress(Exception):  # a trial that needs it will say what is wrong
-        _server_of(os.getpid(), framework).ensure_running()
+        _server_of(os.getpid(), adapters.of(tracked.loader).name)
 
 
 @contextlib.contextmanager
-def serving(framework: str) -> Iterator[None]:
-    """Meanwhile, the start method forkserver means this server."""
-    _serving.append(_server_of(os.getpid(), framework))
+def serving(tracked: TrackedLoader, is_wanted: bool) -> Iterator[None]:
+    """Meanwhile, it makes the processes of the start methods spawn and forkserver."""
+    if is_wanted:
+        _serving[_here()] = _server_of(os.getpid(), adapters.of(tracked.loader).name)
     try:
         yield
     finally:
-        _serving.clear()
+        _serving.pop(_here(), None)
+
+
+def _here() -> tuple[int, int]:
+    return os.getpid(), threading.get_ident()
 
 
 def _is_asked() -> bool:
-    return bool(_serving) and not process.is_worker and process.is_loading_in_this_thread()
+    return _here() in _serving
 
 
 def _connect(real: Call, descriptors: list[int]) -> Any:
-    return (_serving[0].connect_to_new_process if _is_asked() else real)(descriptors)
+    return (_serving[_here()].connect_to_new_process if _is_asked() else real)(descriptors)
+
+
+def _spawning(real: Call) -> Any:
+    def start(child: Any) -> Any:
+        from multiprocessing.context import ForkServerProcess
+
+        return (ForkServerProcess._Popen if _is_asked() else real)(child)
+
+    return staticmethod(start)
 
 
 def _preparation_data(real: Call, name: str) -> dict[str, Any]:
@@ -69,29 +127,46 @@ def _preparation_data(real: Call, name: str) -> dict[str, Any]:
 
 def _prepare(real: Call, data: dict[str, Any]) -> None:
     if _ENVIRONMENT_KEY in data:
-        os.environ.clear()
-        os.environ.update(data[_ENVIRONMENT_KEY])
+        _adopt(data[_ENVIRONMENT_KEY])
     real(data)
 
 
+def _adopt(environment: dict[str, str]) -> None:
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
+    os.environ.update(environment.items() - os.environ.items())
+
+
+def _follow_orders(path: str, framework: str = "") -> None:
+    with open(path) as file:
+        sys.path[:], environment, names = json.load(file)
+    _adopt(environment)
+    with import_hooks.without_collections():
+        for name in [framework] if framework else names:
+            with contextlib.suppress(Exception, SystemExit):  # a worker that needs it says why
+                importlib.import_module(name)
+    source.user_modules()  # so that its workers need look only at later ones
+
+
 def _serve(real: Call, listener: int, alive: int, preload: list[str], **options: Any) -> None:
-    if len(preload) == 1 and preload[0].startswith(_NOTE):
-        sys.argv[:] = options.get("sys_argv") or sys.argv
-        with open(process.folder.note(preload.pop())) as file:
-            sys.path[:], names = json.load(file)
+    if preload[:1] == [_MARK]:
         process.become_worker()
-        with import_hooks.without_collections():
-            for name in names:
-                with contextlib.suppress(Exception, SystemExit):  # a worker that needs it says why
-                    importlib.import_module(name)
+        _, framework, path = preload
+        _follow_orders(path, framework)
+        if not os.read(alive, 1):  # the script has ended without needing it
+            os._exit(0)
+        _follow_orders(path)
+        preload = []
     real(listener, alive, preload, **options)
 
 
 def install() -> None:
     script_imports.install()
+    script_imports.BEGUN.add(_start_early)
     patching.install(
         wrap("multiprocessing.forkserver", "main", _serve),
         wrap("multiprocessing.forkserver", "connect_to_new_process", _connect),
+        replace("multiprocessing.context", "SpawnProcess._Popen", _spawning),
         wrap("multiprocessing.spawn", "get_preparation_data", _preparation_data),
         wrap("multiprocessing.spawn", "prepare", _prepare),
     )

@@ -154,6 +154,9 @@ class Follower:
                 if id(each.held.value) not in self._followed:
                     self._followed[id(each.held.value)] = _Followed(each, is_global)
 
+    def stop(self) -> None:
+        self._steps = _STEPS
+
     def step(self, index: Any) -> None:
         self._steps += 1
         if self._steps > _STEPS:

@@ -34,11 +34,16 @@ def begin(tracked: TrackedLoader, facts: Loader) -> None:
             process.emit(TrialEnded(cell, "skipped", reason=reason))
         else:
             tracked.waiting.append(cell)
+    if not facts.stream and any(c.as_configured and c.method == "spawn" for c in tracked.waiting):
+        fork_server.warm(tracked)
     if not _lets_training_go_first(tracked, facts):
         run_with_workers(tracked)
     for extra in _follow_ups(tracked, facts):
         if _is_due(extra):
-            trial.run(tracked, extra)
+            is_served = extra.method == "forkserver" != facts.method or (
+                extra.method == "spawn" and cells.can_stand_for_own_spawning(tracked)
+            )
+            trial.run(tracked, extra, is_served)
 
 
 def _lets_training_go_first(tracked: TrackedLoader, facts: Loader) -> bool:
@@ -56,8 +61,8 @@ def _lets_training_go_first(tracked: TrackedLoader, facts: Loader) -> bool:
 
 def run_with_workers(tracked: TrackedLoader) -> None:
     waiting = [cell for cell in tracked.waiting if cell.workers]
-    if tracked.facts and any(cells.needs_fork_server(cell) and _is_due(cell) for cell in waiting):
-        fork_server.warm(tracked.facts.framework)
+    if any(cells.needs_fork_server(cell) and _is_due(cell) for cell in waiting):
+        fork_server.warm(tracked)
     for cell in cells.in_order(waiting):
         run(tracked, cell)
 

@@ -37,14 +37,23 @@ def _is_data(value: Any) -> bool:
     return not isinstance(value, ModuleType) and not callable(value)
 
 
+class _Text(reprlib.Repr):
+    def repr1(self, value: Any, level: int) -> str:
+        """Printing a tensor would use its device, and so would an object that prints its own."""
+        if values.is_array(value) and values.device_of(value) is not None:
+            return values.look(value)
+        with values.unobserved():
+            return super().repr1(value, level)
+
+
 def _describe(value: Any) -> tuple[int, str]:
     if value is _UNDEFINED:
         return 0, "undefined"
     own = values.attributes(value)
     if isinstance(value, (*values.SCALARS, list, tuple, dict, set)):
-        text = reprlib.repr(value)
+        text = _Text().repr(value)
     elif own and not callable(value) and not values.is_array(value):
-        text = f"{type(value).__name__}({reprlib.repr(own)})"
+        text = f"{type(value).__name__}({_Text().repr(own)})"
     else:
         text = values.function_name(value) if callable(value) else values.look(value)
     return values.digest(value), text

@@ -68,6 +68,8 @@ class TrackedLoader:
     is_whole_epoch: bool = False
     seed: int = 0
     results: dict[str, TrialEnded] = field(default_factory=dict)
+    # The ids of the trials in which workers had more to tell than their batches.
+    eventful: set[str] = field(default_factory=set)
     # What a trial delivered, to feed the job's own loop.
     batches: list[Any] = field(default_factory=list)
     batches_are_epoch: bool = False

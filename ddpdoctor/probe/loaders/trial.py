@@ -16,12 +16,14 @@ from ...evidence.loaders import (
     STREAM_BATCHES,
     STREAM_SAMPLES,
     BatchLoaded,
+    GlobalsRead,
     Stage,
     Stalled,
     Trial,
     TrialEnded,
     TrialStarted,
     WorkerFailed,
+    WorkerStarted,
 )
 from ...evidence.measures import SharedHandle
 from ...protocol import heartbeat
@@ -32,8 +34,8 @@ from ..core import attribution
 from ..core.patching import Call, wrap
 from ..core.process import process
 from ..devices.context import context
-from ..introspect import object_graph, values
-from . import adapters, pickling, replay, watch
+from ..introspect import object_graph, source, values
+from . import adapters, fork_server, pickling, replay, watch
 from .adapters import NothingYet, Running
 from .tracked_loader import TrackedLoader
 
@@ -50,30 +52,18 @@ _MOST_BATCHES = 20_000
 
 
 @contextlib.contextmanager
-def default_start_method_kept() -> Iterator[None]:
-    """Starting a process fixes the default method, and `set_start_method` would then refuse."""
-    from multiprocessing.context import _default_context
-
-    default: Any = _default_context
-    chosen = default._actual_context
-    try:
-        yield
-    finally:
-        default._actual_context = chosen
-
-
-@contextlib.contextmanager
 def running(trial: Trial) -> Iterator[None]:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(process.folder.stop_flag(trial.id))
     process.heartbeat().beat(heartbeat.START)
     with process.in_trial(trial):
         process.emit(TrialStarted(trial))
-        with default_start_method_kept(), context.kept_through_trial():
+        with fork_server.default_start_method_kept(), context.kept_through_trial():
             yield
 
 
 def run(tracked: TrackedLoader, trial: Trial, by_fork_server: bool = False) -> TrialEnded:
+    source.user_modules()  # so that forked workers need not go through them all
     with running(trial):
         is_short = _may_be_short(tracked, trial)
         result = _Run(tracked, trial, is_short, by_fork_server).result()
@@ -110,7 +100,7 @@ def _start(tracked: TrackedLoader, trial: Trial, is_short: bool) -> Running:
     if batches and is_short:
         batches = [batch[:_SHORT_BATCH] for batch in batches]
     if batches and trial.purpose != "matrix":
-        batches = batches[:1] if trial.purpose == "inspect" else [*batches[1:], batches[0]]
+        batches = batches[:1] if trial.purpose != "next-epoch" else [*batches[1:], batches[0]]
     seed = tracked.seed + (trial.purpose == "next-epoch")
     return adapters.of(tracked.loader).start(tracked.loader, trial, batches, seed)
 
@@ -161,8 +151,8 @@ class _Run:
     def _load(self) -> None:
         if not self._trial.workers:
             watch.begin(worker=-1)
-        method = "forkserver" if self._result.by_fork_server else self._trial.method
-        self._running = _start(self._tracked, replace(self._trial, method=method), self._is_short)
+        with fork_server.serving(self._tracked, self._result.by_fork_server):
+            self._running = _start(self._tracked, self._trial, self._is_short)
         self._workers = self._running.workers
         process.heartbeat().beat(heartbeat.IDLE)
         first_at = math.inf
@@ -228,6 +218,8 @@ class _Run:
                 self._peers_batches = record.batches
             if getattr(record, "trial", None) != self._trial.id:
                 continue
+            if not isinstance(record, (WorkerStarted, BatchLoaded, GlobalsRead)):
+                self._tracked.eventful.add(self._trial.id)
             if isinstance(record, (WorkerFailed, Stalled)):
                 self._bad_news = self._bad_news or record
             elif isinstance(record, SharedHandle) and record.kind == "file":

@@ -136,6 +136,7 @@ class Watch:
             return self._collate([sample] if self._batched else sample)
 
         if self._trial.purpose == "inspect":
+            self._generators.stop()  # it seeds them all anew
             inspection.run(self._trial.id, self._trial.loader, self.dataset, collate)
 
     def holder_of(self, tensor: Any) -> str:

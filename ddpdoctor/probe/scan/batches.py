@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..core.process import process
-from ..loaders import trial
+from ..loaders import fork_server
 from .assignment import Assignment
 from .pool import Pool, Task
 
@@ -25,7 +25,7 @@ class Made(NamedTuple):
 
 @contextlib.contextmanager
 def scanning(job: Assignment) -> Iterator[None]:
-    with process.in_scan(job.facts.key), trial.default_start_method_kept():
+    with process.in_scan(job.facts.key), fork_server.default_start_method_kept():
         yield
 
 

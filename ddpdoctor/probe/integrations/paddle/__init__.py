@@ -6,6 +6,7 @@ from ...core import attribution, import_hooks, stack_dumps
 from ...core.integration import Integration
 from ...core.patching import Patch, wrap
 from ...core.process import process
+from ...devices import visible
 from ...introspect import value_types
 from ...launch import launcher, lines, rendezvous
 from ...launch.lines import Launcher, Line
@@ -23,6 +24,7 @@ def _read_line(name: str, words: list[str]) -> Line:
     line.per_node = lines.number(options, "nproc_per_node") or lines.listed(
         options, "gpus", "devices"
     )
+    line.per_node = line.per_node or visible.on_real_node() or None
     line.nodes = lines.listed(options, "ips") or lines.number(options, "nnodes") or 1
     return line
 

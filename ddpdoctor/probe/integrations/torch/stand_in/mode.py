@@ -60,6 +60,13 @@ def active() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def in_trial() -> Iterator[None]:
+    """A slow forward pass is stopped where it stands, which may be where all modes are off."""
+    with getattr(torch._C, "_EnableTorchFunction", contextlib.nullcontext)(), active():
+        yield
+
+
 def _cuda(func: Call, args: Args, kwargs: Kwargs, caller: Any) -> Any:
     if marks.named_by("cuda") is None:
         return func(*args, **kwargs)
