@@ -109,6 +109,13 @@ class Loader(Record):
         return self.assumed and self.batch_size is None and bool(self.framework)
 
 
+def is_same_loader(tried: Any, scanned: Any) -> bool:
+    """Of two runs' facts or summaries. A scan has a trainer build its loaders at another line."""
+    has_same_data = (tried.dataset, tried.length) == (scanned.dataset, scanned.length)
+    is_named_alike = tried.name == scanned.name or scanned.batch_size is None
+    return bool(tried.place == scanned.place or (has_same_data and is_named_alike))
+
+
 @dataclass
 class TrialStarted(Record):
     trial: Trial

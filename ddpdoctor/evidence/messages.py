@@ -12,6 +12,8 @@ _FILLER = re.compile(
     r"\d+ {2,}\S|Exception raised from |C\+\+ Traceback|Error Message Summary"
     r"|Not support stack backtrace|CUDA kernel errors might be|For debugging consider passing"
     r"|Compile with `?TORCH_USE_CUDA_DSA|Search for `cudaError|\w+: (registered|fallthrough reg)"
+    r"|\(1\) In PyTorch 2.6, we|\(2\) Alternatively, to load with"
+    r"|Check the documentation of torch.load"
 )
 _GAP = " ... "
 

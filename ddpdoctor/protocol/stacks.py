@@ -8,10 +8,11 @@ import signal
 import time
 
 from ..evidence.base import Attribution, Failure, Frame
+from .installed import within_packages
 from .plan import STACK_SIGNAL
 
 OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
-_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python\d[\d.]*t?/")
+_STANDARD_LIBRARY = re.compile(r"/lib(64)?/python\d[\d.]*t?/")
 _FRAME = re.compile(r'\s+File "(.*)", line (\d+) in (.*)')
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 _DUMP_WAIT = 2.0
@@ -21,10 +22,10 @@ _FROM_THE_JOB = "The job sends it a signal\n"
 
 
 def is_library_file(path: str, user_package: str = "") -> bool:
-    if user_package and f"-packages/{user_package}/" in path:
-        return False
+    if installed := within_packages(path):
+        return not (user_package and installed.startswith(f"{user_package}/"))
     is_cython = path.endswith((".pyx", ".pxi"))  # it gives the path that it was built under
-    return is_cython or path.startswith(("<", OWN_FOLDER)) or bool(_LIBRARY.search(path))
+    return is_cython or path.startswith(("<", OWN_FOLDER)) or bool(_STANDARD_LIBRARY.search(path))
 
 
 def make_frame(file: str, line: int, function: str, user_package: str = "") -> Frame:

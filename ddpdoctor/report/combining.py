@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from .. import verdict
 from ..evidence.job import NotExamined
+from ..evidence.loaders import is_same_loader
 from ..finding import SEVERITIES, Finding, LoaderSummary, Report
 from . import merging
 
@@ -23,7 +24,7 @@ def combine(
         whole.loaders = _each_loader_once(first.loaders, last.loaders)
         told = {*dict(first.run), "script"}  # a scan stops the script early on purpose
         whole.run = [*first.run, *(line for line in last.run if line[0] not in told)]
-        whole.not_examined = [gap for gap in whole.not_examined if not gap.is_for_scan]
+        whole.not_examined = _each_gap_once(first.not_examined, last.not_examined)
         whole.usage, whole.collectives = last.usage, first.collectives
     whole.not_examined = [*whole.not_examined, *_unscanned(whole, last)]
     times = [
@@ -37,8 +38,8 @@ def combine(
 
 def _unscanned(whole: Report, last: Report) -> list[NotExamined]:
     if last.command == "scan-dataset":
-        scanned = [loader.place for loader in whole.loaders if loader.scan]
-        missed = [loader for loader in whole.loaders if loader.place not in scanned]
+        left = [loader for loader in whole.loaders if loader.scan is None]
+        missed = [x for x in left if not any(is_same_loader(x, y) for y in last.loaders)]
         why = "the scan did not come to the line that builds it"
         return [NotExamined(f"all samples of {x.name}", why, blocking=True) for x in missed]
     if whole.loaders:
@@ -68,13 +69,25 @@ def _covers(one: Finding, other: Finding) -> bool:
     return other.is_symptom and (is_here or (has_samples_of and one.loader == other.loader))
 
 
+def _each_gap_once(earlier: list[NotExamined], scanned: list[NotExamined]) -> list[NotExamined]:
+    def is_told(gap: NotExamined) -> bool:
+        return any(
+            gap.why == other.why and gap.what in other.what and other.blocking >= gap.blocking
+            for other in earlier
+        )
+
+    return [gap for gap in earlier if not gap.is_for_scan] + [g for g in scanned if not is_told(g)]
+
+
 def _each_loader_once(
     tried: list[LoaderSummary], scanned: list[LoaderSummary]
 ) -> list[LoaderSummary]:
     left, joined = list(scanned), []
     for loader in tried:
-        twin = next((x for x in left if (x.place, x.length) == (loader.place, loader.length)), None)
+        twin = next(
+            (x for x in left if is_same_loader(loader, x) and x.length == loader.length), None
+        )
         left = [other for other in left if other is not twin]
-        # The scan's name tells loaders of one name apart, and its findings use that.
+        # The scan's findings use its own name, which also tells loaders of one name apart.
         joined.append(replace(loader, name=twin.name, scan=twin.scan) if twin else loader)
     return joined + left

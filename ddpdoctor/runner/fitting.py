@@ -24,6 +24,7 @@ class Fitting(Attempts):
         plan.needs_stand_in, plan.devices = ours.needs_stand_in, ours.devices
         plan.makes_up_peers, plan.at_real_size = ours.makes_up_peers, ours.at_real_size
         plan.shows_kernels, plan.second_rank = ours.shows_kernels, ours.second_rank
+        plan.shape_only, plan.too_large = ours.shape_only, ours.too_large
         return plan
 
     def _fit(self, last: Attempt) -> Attempt:

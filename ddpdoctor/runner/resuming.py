@@ -94,7 +94,8 @@ def _checkpoints_among(files: KeptFiles, result: Attempt) -> list[str]:
         return []
     sizes = {use.path: files.size_of(use.path) for use in files.saves}
     full = with_optimizer(files.saves, result.of(Contents))
-    return paths_to_try(files.saves, full, sizes, [step.time for step in result.of(Stepped)])
+    paths = paths_to_try(files.saves, full, sizes, [step.time for step in result.of(Stepped)])
+    return [path for path in paths if path != os.getcwd()]  # the project is no checkpoint
 
 
 class Resuming(Examination):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ..evidence.base import Record
 from ..evidence.extremes import ScanPostponed
 from ..evidence.job import Finished, Machine
-from ..evidence.loaders import Loader
+from ..evidence.loaders import Loader, is_same_loader
 from ..evidence.measures import Inventory
 from ..evidence.scan import BadSample, FailedInUse, IdleDataset, Oddity, ScanEnded, ScanProgress
 from ..evidence.splits import Fingerprinted
@@ -54,8 +54,8 @@ class Scan(Examination):
         evidence = Evidence("scan-dataset", "", [machine, *self._kept, *last.records])
         unset = {v.facts.key: v.facts.name for v in evidence.loaders if evidence.is_not_set_up(v)}
         awaited = [*unset.values(), *(idle.name for idle in last.of(IdleDataset))]
-        places = [view.facts.place for view in evidence.loaders]
-        awaited += [facts.name for facts in self._expected if facts.place not in places]
+        met = [view.facts for view in evidence.loaders]
+        awaited += [x.name for x in self._expected if not any(is_same_loader(x, y) for y in met)]
         others = [view for view in evidence.loaders if view.facts.key not in unset]
         # With such samples the scan has failed already, and the job would not get far.
         is_broken = any(b.kind in _FATAL for view in others for b in evidence.bad_samples(view))

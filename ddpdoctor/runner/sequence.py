@@ -39,8 +39,7 @@ def run(
     elif not target.is_folder:
         rehearsal = Rehearsal(target, plan, observer, resume_arguments)
         seen = examine(rehearsal, "check and rehearse")
-        if not any(crash.main for crash in seen.crashes):
-            scan_plan = rehearsal.fitted(scan_plan)
+        scan_plan = rehearsal.fitted(scan_plan)
     has_time = not scan_plan.deadline or time.monotonic() < scan_plan.deadline
     if seen is None or (seen.loaders and has_time and not observer.interrupted):
         expected = [view.facts for view in seen.loaders] if seen else []

@@ -11,6 +11,7 @@ from ..evidence.units import counted
 from ..evidence.view import Evidence, LoaderView
 from ..paths import place_text
 
+_DEALT_SHOWN = 6
 _LIMITS_SHOWN = 8
 _NOT_SO_FAR = "the script did not get so far; `rehearse` goes further"
 
@@ -99,7 +100,9 @@ def lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
         if t.dealt.extreme not in ("first", "suspect")
     ]
     if dealt:
-        yield "dealt", "\n".join(dict.fromkeys(dealt))
+        dealt = list(dict.fromkeys(dealt))
+        more = [f"and {len(dealt) - _DEALT_SHOWN:,} more"] * (len(dealt) > _DEALT_SHOWN)
+        yield "dealt", "\n".join([*dealt[:_DEALT_SHOWN], *more])
 
 
 def batch_text(dealt: Dealt, evidence: Evidence) -> str:

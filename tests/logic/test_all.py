@@ -63,9 +63,14 @@ def test_it_is_no_pass_if_the_scan_did_not_begin_or_missed_a_loader():
     assert blocking(combined(first)) == [
         "every sample: the time limit was reached before the scan began"
     ]
-    first.loader("late_loader", place=line(77))
+    first.loader("late_loader", place=line(77), length=8)
     (gap,) = blocking(combined(first, scan()[0]))
     assert gap.startswith("all samples of late_loader")
+
+
+def test_a_loader_that_a_trainer_built_at_another_line_for_the_scan_is_the_same():
+    report = combined(rehearsal(place=line(77))[0], scan()[0])
+    assert (report.verdict, len(report.loaders)) == ("pass", 1)
 
 
 def test_a_job_without_loaders_passes_on_its_rehearsal_unless_all_is_required():
@@ -79,6 +84,14 @@ def test_what_a_rehearsal_leaves_to_a_scan_is_settled_by_it():
     first, _ = rehearsal()
     first.add(NotExamined("2 samples", "scan-dataset says why", is_for_scan=True))
     assert "2 samples" not in [gap.what for gap in combined(first, scan()[0]).not_examined]
+
+
+def test_a_gap_of_both_parts_is_listed_once():
+    (first, _), (second, _) = rehearsal(), scan()
+    first.add(NotExamined("the loss; branches", "made up"))
+    second.add(NotExamined("branches", "made up"))
+    gaps = combined(first, second).not_examined
+    assert [gap.what for gap in gaps if gap.why == "made up"] == ["the loss; branches"]
 
 
 def test_a_pass_opens_with_what_worked_and_claims_no_start_method_that_failed():

@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from ...evidence.base import Attribution, Failure
 from ...evidence.devices import REFUSED_AFTER_FORK
+from ...protocol.installed import within_packages
 from ..core import frames
 from ..core.process import process
 from ..core.registry import Registry
@@ -56,7 +57,7 @@ def _is_in_kernel_library(failure: Failure) -> bool:
     below_user_code = takewhile(lambda frame: not frame.user, reversed(failure.frames))
     files = [frame.file for frame in below_user_code]
     return any(
-        re.search(f"-packages/{folder}/", file) for folder in KERNEL_FOLDERS for file in files
+        re.match(f"{folder}/", within_packages(file)) for folder in KERNEL_FOLDERS for file in files
     )
 
 

@@ -6,6 +6,7 @@ The rest of the probe sees every loader through one set of attributes: `dataset`
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ...evidence.loaders import Trial
@@ -53,6 +54,10 @@ class Adapter:
     def start(self, loader: Any, trial: Trial, batches: list[Any] | None, seed: int) -> Running:
         """Build the loader anew for this cell, over these batches of indexes."""
         raise NotImplementedError
+
+    def with_workers(self, loader: Any, count: int) -> AbstractContextManager[None]:
+        """Meanwhile the job's own loader starts that many, if its framework allows."""
+        return nullcontext()
 
     def first_draws(self, loader: Any) -> Any:
         """Its sampler's batches of indexes, for a caller that wants only the first."""

@@ -404,14 +404,19 @@ def _replay(tracked: TrackedLoader) -> replay.Replay:
 def _source_for_rehearsal(tracked: TrackedLoader, start_real: Call) -> Call:
     """The real loader, unless its trial failed: the rest of the job is still worth rehearsing."""
     # A stream may be used up by a trial in this process, so that one waits until the end.
-    is_served = False
+    is_served, loader = False, tracked.loader
+    workers = loader.num_workers
     if tracked.facts is not None and not tracked.facts.stream:
         with examining(tracked):
             matrix.run_as_configured(tracked)
             is_served = cells.can_stand_for_own_spawning(tracked)
+            workers = matrix.workers_for_training(tracked)
 
     def start() -> Any:
-        with fork_server.serving(tracked, is_served):
+        with (
+            fork_server.serving(tracked, is_served),
+            adapters.of(loader).with_workers(loader, workers),
+        ):
             return start_real()
 
     return (lambda: _replay(tracked)) if matrix.has_failed_as_configured(tracked) else start

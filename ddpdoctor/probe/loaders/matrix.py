@@ -8,7 +8,7 @@ from ...evidence.job import NotExamined
 from ...evidence.loaders import Loader, Trial, TrialEnded
 from ..core.process import process
 from . import adapters, cells, fork_server, inventory, sampling, trial
-from .tracked_loader import TrackedLoader, stored_worker_count
+from .tracked_loader import TrackedLoader, is_stream, stored_worker_count
 
 _WORKER_OVERHEAD = 300 << 20  # a fresh interpreter with a framework in it
 _WORKERS_PER_CPU = 2
@@ -119,6 +119,18 @@ def run(tracked: TrackedLoader, cell: Trial) -> None:
         cells.run(tracked, cell)
 
 
+def _most_for_cpus() -> int:
+    return max(4, process.plan.cpus * _WORKERS_PER_CPU)
+
+
+def workers_for_training(tracked: TrackedLoader) -> int:
+    """Too many for this machine would all load batches that a shortened loop never takes."""
+    count, loader = tracked.loader.num_workers, tracked.loader
+    if count <= _most_for_cpus() or process.plan.workers or is_stream(loader.dataset):
+        return int(count)
+    return count if stored_worker_count(loader) else max(2, process.plan.cpus)
+
+
 def _plan(tracked: TrackedLoader, facts: Loader) -> list[Trial]:
     import multiprocessing
 
@@ -131,7 +143,7 @@ def _plan(tracked: TrackedLoader, facts: Loader) -> list[Trial]:
     stores_count = stored_worker_count(tracked.loader)
     most = max(2, plan.free_memory // (_WORKER_OVERHEAD * 2 * process.ranks_here))
     if not facts.stream and not stores_count:
-        most = min(most, max(4, plan.cpus * _WORKERS_PER_CPU))
+        most = min(most, _most_for_cpus())
     own_count = facts.workers if plan.workers else min(facts.workers, most)
     facts.capped = own_count != facts.workers
     counts = plan.workers or sorted({0, 1, max(own_count, 2)})

@@ -13,6 +13,7 @@ from typing import Any
 
 from ...evidence.base import Frame
 from ...evidence.loaders import Global
+from ...protocol.installed import within_packages
 from ..core import events, frames, patching
 from ..core.patching import Call, wrap
 from ..core.process import process
@@ -101,7 +102,7 @@ class Tracer:
         with contextlib.suppress(Exception):
             if frames.is_user_file(code.co_filename):
                 self._note_user_reads(frame)
-            elif "-packages/" in code.co_filename:
+            elif within_packages(code.co_filename):
                 self._note_library_switches(frame)
 
     def _note_library_switches(self, frame: FrameType) -> None:

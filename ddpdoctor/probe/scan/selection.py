@@ -10,6 +10,7 @@ from typing import Any
 
 from ...evidence.job import NotExamined
 from ...evidence.loaders import Loader
+from ..core import forked
 from ..core.process import process
 from ..core.registry import Registry
 from ..introspect import values
@@ -77,11 +78,29 @@ def _from_sampler(
     if are_indexes and facts.sampler == "SubsetRandomSampler":
         return sorted(values.plain_index(list(samplers(loader)[-1].indices))), None
     if are_indexes and facts.length is not None:
+        if _ends_where_the_sampler_does(loader.dataset, set(plain), facts.length):
+            return range(len(set(plain))), None
         is_whole = len(drawn) == tracked.epoch_length and facts.world_size == 1
         return range(facts.length), set(plain) if is_whole else None
     # Sorted, so that a shuffling sampler gives the same positions on every node and in every run.
     by_name = {ascii(name): key for name, key in zip(plain, flat)}
     return [by_name[name] for name in sorted(by_name, key=lambda name: (len(name), name))], None
+
+
+def _ends_where_the_sampler_does(dataset: Any, asked_for: set[int], length: int) -> bool:
+    """A dataset may hold only its rank's share, give the whole length, and have its own sampler."""
+
+    def is_beyond(index: int) -> bool:
+        try:
+            dataset[index]
+        except IndexError:
+            return True
+        return False
+
+    count = len(asked_for)
+    if process.world_size == 1 or not 0 < count < length or max(asked_for) >= count:
+        return False
+    return bool(forked.result_of(lambda: is_beyond(count) and is_beyond(length - 1)))
 
 
 class _Spread(Sequence[Any]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from ...protocol.installed import within_packages
 from ..core.registry import Registry
 
 # Packages, as patterns, whose loops are not rewritten: they are shortened by other means.
@@ -13,14 +14,14 @@ LEFT_ALONE: Registry[str] = Registry("ddpdoctor")
 EVALUATION_FUNCTIONS: Registry[str] = Registry()
 # A library's module can hold a training loop only if it mentions one of these.
 FRAMEWORK_NAMES: Registry[str] = Registry()
-_IN_PACKAGE = re.compile(r"-packages/(\w+)/(?:.*/)?(\w+)\.py$")
+_IN_PACKAGE = re.compile(r"^(\w+)/(?:.*/)?(\w+)\.py$")
 _LOOP_MODULES = ("train", "trainer", "learner", "loops", "validator", "evaluator")
 _TRAINER_CLASS = re.compile(rb"^class \w*Trainer\w*\b", re.M)
 
 
 def holds_training_loop(path: str) -> bool:
     """Whether a library's module is to be shortened as the user's own are."""
-    found = _IN_PACKAGE.search(path)
+    found = _IN_PACKAGE.search(within_packages(path))
     if found is None or any(re.fullmatch(name, found[1]) for name in LEFT_ALONE):
         return False
     try:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...evidence.rehearsal import FileUse
+from ...protocol.installed import within_packages
 from ..core import events, frames, patching
 from ..core.patching import wrap
 from ..core.process import process
@@ -57,7 +58,8 @@ def _is_cached(path: str) -> bool:
     """Libraries keep such files for themselves, such as a list of fonts."""
     homes = [os.path.expanduser("~/."), *map(os.environ.get, ("XDG_CACHE_HOME", "XDG_CONFIG_HOME"))]
     is_temporary = files.view().is_new_in(files.resolved(os.environ.get("TMPDIR") or "/tmp"), path)
-    return is_temporary or "-packages/" in path or path.startswith(tuple(filter(None, homes)))
+    is_installed = bool(within_packages(path))
+    return is_temporary or is_installed or path.startswith(tuple(filter(None, homes)))
 
 
 def _on_lock(real: Callable[..., Any], file: Any, /, *args: Any) -> Any:

@@ -8,6 +8,7 @@ import random
 import sys
 import traceback
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from ....evidence.job import NotExamined
@@ -105,6 +106,15 @@ class _Torch(Adapter):
             warnings.simplefilter("ignore")
             rebuilt = torch.utils.data.DataLoader(loader.dataset, **options)
         return _Running(rebuilt)
+
+    @contextlib.contextmanager
+    def with_workers(self, loader: Any, count: int) -> Iterator[None]:
+        own = vars(loader).get("num_workers", 0)
+        vars(loader).update({"num_workers": count} if own > count else {})
+        try:
+            yield
+        finally:
+            vars(loader).update({"num_workers": own} if own > count else {})
 
     def first_draws(self, loader: Any) -> Any:
         """The stock shuffle takes 48 bytes for each sample before it yields one."""
