@@ -114,6 +114,32 @@ def test_a_paddle_kernel_that_only_the_gpu_has(job, device, status):
     assert (result.status, result.alarms()) == (status, ["script-crash"] * (status == 1))
 
 
+def test_paddles_convolutions_keep_their_shapes_and_errors_when_shape_only(job):
+    job.write(
+        "train.py",
+        """
+        import paddle
+        from paddle import nn
+
+        model = nn.Sequential(
+            nn.Conv2D(4, 6, 3, stride=2, groups=2), nn.Conv2D(6, 6, 1, groups=6, bias_attr=False),
+            nn.Conv2DTranspose(6, 5, 4, stride=2),
+        )
+        sound = nn.Conv1D(3, 7, 2, data_format="NLC")
+        optimizer = paddle.optimizer.SGD(0.1, model.parameters() + sound.parameters())
+        images, sounds = model(paddle.rand([2, 4, 9, 9])), sound(paddle.rand([2, 8, 3]))
+        assert (images.shape, sounds.shape) == ([2, 5, 10, 10], [2, 7, 7])
+        (images.mean() + sounds.mean()).backward()
+        assert all(weight.grad is not None for weight in model.parameters())
+        optimizer.step()
+        model(paddle.rand([2, 2, 9, 9]))
+        """,
+    )
+    result = job.rehearse("--shape-only")
+    assert result.report["run"]["values"].startswith("shape-only")
+    assert result.finding("late-crash")["source"] == "model(paddle.rand([2, 2, 9, 9]))"
+
+
 def test_fix_leaves_the_move_to_a_trainer(job):
     text = (HEALTHY / "transformers_trainer.py").read_text()
     text = text.replace('"labels": labels}', '"labels": labels.cuda()}')

@@ -51,6 +51,11 @@ def test_a_line(lines, launcher, per_node, nodes, port, rank_argument):
     )
 
 
+def test_paddle_starts_a_rank_for_each_device_that_the_job_lists(lines, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,5")
+    assert parse(lines, "paddle.distributed.launch train.py").per_node == 3
+
+
 def test_a_module_in_place_of_a_script(lines):
     line = parse(lines, "torchrun -m package.train")
     assert (line.script, line.is_module) == ("package.train", True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...core import attribution, import_hooks, stack_dumps
+from ...core import attribution, events, import_hooks, stack_dumps
 from ...core.integration import Integration
 from ...core.patching import Patch, wrap
 from ...core.process import process
@@ -15,7 +15,7 @@ from ...loaders import adapters
 from ...scan import selection
 from ...shortening import library_loops
 from ...training import checkpoints, first_step
-from . import job, loaders, tensors
+from . import convolutions, job, loaders, tensors
 
 
 def _read_line(name: str, words: list[str]) -> Line:
@@ -59,7 +59,7 @@ INTEGRATION = Integration(
         "devices": job.DEVICE_PATCHES,
         "loaders": loaders.PATCHES,
         "first-step": [wrap("paddle", "Tensor.backward", first_step.backward)],
-        "training": job.TRAINING_PATCHES,
+        "training": [*job.TRAINING_PATCHES, *convolutions.PATCHES],
     },
     tells={
         import_hooks.LARGE_PACKAGES: ["paddle"],
@@ -73,6 +73,7 @@ INTEGRATION = Integration(
         adapters.ADAPTERS: [loaders.View.adapter],
         selection.STOCK_SAMPLERS: [f"paddle.{name}Sampler" for name in _SAMPLERS],
         checkpoints.EXTENSIONS: [".pdparams"],
+        events.after_backward: [convolutions.forget_time],
         library_loops.LEFT_ALONE: ["paddle"],
     },
 )
