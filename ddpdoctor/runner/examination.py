@@ -144,6 +144,8 @@ class Examination(Fitting):
         ended = (r for r in [*self._kept, *last.records] if isinstance(r, TrialEnded))
         results = {result.trial.id: result for result in ended}.values()
         doubtful = [r for r in results if r.after_cut and r.failure and not r.culprits]
+        # A worker imports the script afresh, whatever became of its loops.
+        doubtful = [r for r in doubtful if r.stage != "import" or r.trial.as_configured]
         if not doubtful_crash and not doubtful:
             return last
         is_broken = any(r.trial.as_configured and r.failure and r not in doubtful for r in results)

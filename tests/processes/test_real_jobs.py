@@ -2,7 +2,7 @@
 
 from ddpdoctor.runner import machine
 
-from ..support import FORK_ONLY
+from ..support import FORK_ONLY, indexes_of
 
 
 def test_a_cache_that_the_dataset_shares_with_the_device_is_no_use_of_the_device(job):
@@ -69,6 +69,17 @@ def test_a_rehearsal_trains_with_no_more_workers_than_the_machine_holds(job):
     """).rehearse()
     result.assert_passes()
     assert f"with all its {4 * cpus + 1} workers" in result.not_examined
+
+
+def test_limits_are_learnt_from_a_compiled_model_in_a_wrapper_for_ranks(job):
+    result = job.script("""
+        torch.distributed.init_process_group("gloo")
+        model = torch.compile(torch.nn.Embedding(8, 2), backend="eager")
+        model = torch.nn.parallel.DistributedDataParallel(model)
+        for batch in DataLoader(range(9), 2):
+            model(batch).sum().backward()
+    """).scan("--nproc", "2")
+    assert indexes_of(result.finding("sample-invalid")) == [8]
 
 
 def test_a_dataset_that_holds_its_ranks_share_is_scanned_as_far_as_its_sampler_goes(job):

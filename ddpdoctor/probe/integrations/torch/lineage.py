@@ -185,7 +185,7 @@ def _name_of(tensor: Any) -> str:
 
 
 def _path_of(layer: Any, model: Any) -> str:
-    model = model._modules.get("module") or model  # inside a wrapper for ranks
+    model = model._modules.get("module", model)  # inside a wrapper for ranks
     path = next((name for name, each in model.named_modules() if each is layer), "")
     return ".".join(filter(None, (type(model).__name__, path)))
 
