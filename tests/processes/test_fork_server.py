@@ -124,3 +124,17 @@ def test_a_job_that_spawns_gets_real_workers_for_its_own_cell_and_served_ones_af
     assert result.report["run"]["trained"] == "8 steps in 2 epochs"
     # In the script, the real worker and the fork server.
     assert result.stderr.count("importing the library") == 3
+
+
+def test_a_library_that_kills_our_server_is_not_the_jobs_fault(job):
+    job.environment["PYTHONPATH"] = str(job.folder / LIBRARIES)
+    job.write(f"{LIBRARIES}/fussy.py", "import os, sys\nsys.argv[0].endswith('.py') or os._exit(9)")
+    result = job.script("""
+        import fussy
+
+        if __name__ == "__main__":
+            loader = DataLoader(Numbers(), 4, num_workers=2)
+    """).check()
+    result.assert_passes()
+    assert result.matrix("loader")["spawn", 2] == "ok"
+    assert "fork server died" in result.not_examined

@@ -11,6 +11,7 @@ from ..core.progress import progress
 from . import pickling, trial
 from .tracked_loader import TrackedLoader, leaf_datasets
 
+_NO_SERVER = ("start: EOFError", "start: Connection", "start: BrokenPipeError")
 # Datasets that have loaded samples in this process, and so may have opened their handles.
 _used_here: dict[int, Any] = {}
 # How the cells ended whose workers were really spawned.
@@ -40,10 +41,10 @@ def run(tracked: TrackedLoader, cell: Trial) -> None:
     result = trial.run(tracked, cell, is_served)
     if result.culprits and result.stage == "start" and not cell.as_configured:
         _doubt_culprits(tracked, result, was_used_here and not tracked.facts.workers)
+    elif is_served and result.stage == "start" and _ending(result).startswith(_NO_SERVER):
+        _skip(tracked, result, "ddpdoctor's fork server died as it imported the script's libraries")
     elif result.failure and _has_put_its_data_away(tracked, result):
-        _skip(
-            tracked, result, "the script had put its data away by then; `check` comes before that"
-        )
+        _skip(tracked, result, "the script had put its data away by then; `check` comes earlier")
     if cell.method == "spawn" and not is_served:
         _spawned.update([_ending(result)] * (result.stage != "start"))
     if cell.method in ("spawn", "forkserver"):

@@ -57,8 +57,10 @@ def _started(pid: int, framework: str) -> Any:
 @functools.cache
 def _server_of(pid: int, framework: str) -> Any:
     server = _started(pid, framework)
-    _write_orders(framework)
-    os.write(server._forkserver_alive_fd, b"!")
+    # If it dies, Python starts another, which is not to wait.
+    server.set_forkserver_preload([_MARK, "", _write_orders(framework)])
+    with contextlib.suppress(BrokenPipeError):
+        os.write(server._forkserver_alive_fd, b"!")
     return server
 
 
@@ -152,9 +154,10 @@ def _serve(real: Call, listener: int, alive: int, preload: list[str], **options:
     if preload[:1] == [_MARK]:
         process.become_worker()
         _, framework, path = preload
-        _follow_orders(path, framework)
-        if not os.read(alive, 1):  # the script has ended without needing it
-            os._exit(0)
+        if framework:
+            _follow_orders(path, framework)
+            if not os.read(alive, 1):  # the script has ended without needing it
+                os._exit(0)
         _follow_orders(path)
         preload = []
     real(listener, alive, preload, **options)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 from ..core import frames
@@ -23,11 +24,23 @@ _names: dict[str, None] = {}
 class _Witness:
     """A finder that finds nothing."""
 
+    def __init__(self) -> None:
+        # The threads that are in here. Reading the script's source may import a module too.
+        self._busy: set[int] = set()
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        file, line, function = frames.user_line(sys._getframe())
+        if get_ident() not in self._busy:
+            self._busy.add(get_ident())
+            try:
+                self._note(name, sys._getframe(1))
+            finally:
+                self._busy.remove(get_ident())
+
+    def _note(self, name: str, finding: Any) -> None:
+        file, line, function = frames.user_line(finding)
         if function == "<module>" and not source.is_only_for_main(file, line):
             _names[name] = None
-            if "." not in name and _is_importing(sys._getframe(1)):
+            if "." not in name and _is_importing(finding):
                 BEGUN.emit(name)
         else:
             _names.pop(name, None)  # it had only been looked for
