@@ -16,8 +16,9 @@ SHARING_A_JOB = (
     (
         *("collate-error", "worker-error", "worker-crash", "shared-handle", "fd-exhaustion"),
         *("duplicate-randomness", "duplicate-samples", "missing-samples", "mutated-dataset"),
-        *("pinned-device-tensor", "cpu-oversubscribed", "slow-loader"),
+        "pinned-device-tensor",
     ),
+    ("cpu-oversubscribed", "slow-loader"),  # apart from any use of the stand-in
 )
 SHARED = {name: names for names in SHARING_A_JOB for name in names}
 BOTH_FORMS = pytest.mark.parametrize("left_out", "+-", ids=["faulty", "repaired"])
