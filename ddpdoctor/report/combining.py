@@ -63,9 +63,8 @@ def _covers(one: Finding, other: Finding) -> bool:
     is_here = lines[0] == lines[1] and (bool(lines[0]) or one.loader == other.loader)
     if one.check == other.check:
         return is_here or bool(one.cause and one.cause == other.cause)
-    has_samples_of = bool(other.samples) and all(
-        sample["index"] in [own["index"] for own in one.samples] for sample in other.samples
-    )
+    indexes = [sample["index"] for sample in one.samples]
+    has_samples_of = bool(other.samples) and all(s["index"] in indexes for s in other.samples)
     return other.is_symptom and (is_here or (has_samples_of and one.loader == other.loader))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ..evidence.units import counted
 from ..finding import Finding, LoaderSummary, Report
@@ -27,7 +27,7 @@ def _block(code: str, language: str) -> str:
     return f"{fence}{language}\n{harmless(code).rstrip()}\n{fence}"
 
 
-def _items(lines: Iterator[tuple[str, str]]) -> str:
+def _items(lines: Iterable[tuple[str, str]]) -> str:
     return "\n".join(f"- **{_text(label)}:** {_text(text)}" for label, text in lines)
 
 
@@ -60,7 +60,7 @@ def _loader(loader: LoaderSummary) -> Iterator[str]:
 def render(report: Report) -> bytes:
     word, reason = wording.outcome(report)
     parts = [f"## ddpdoctor {_text(report.command)}: {word}", _text(reason)]
-    parts.append(_items(iter(opening.lines(report))))
+    parts.append(_items(opening.lines(report)))
     notes = [finding for finding in report.findings if finding.severity == "note"]
     parts += [part for f in report.findings if f.severity != "note" for part in _finding(f)]
     if notes:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ..evidence.units import counted
 from ..finding import LoaderSummary, Report
+from . import wording
 
 _BEYOND = {
     "check": "the other samples (scan-dataset), training (rehearse)",
@@ -31,7 +32,7 @@ def lines(report: Report) -> list[tuple[str, str]]:
 
 def _of_trials(loaders: list[LoaderSummary]) -> Iterator[str]:
     """A start method counts if it worked for every loader that was tried with it."""
-    tried = [loader for loader in loaders if loader.scan is None or len(loader.matrix) > 1]
+    tried = filter(wording.shows_matrix, loaders)
     working = [x for x in tried if any(cell.outcome == "ok" and cell.batches for cell in x.matrix)]
     cells = [cell for loader in working for cell in loader.matrix if cell.start_method]
     failed = {cell.start_method for cell in cells if cell.outcome != "ok"}

@@ -90,8 +90,7 @@ def lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
         for limit in limits_of(evidence, view)
     ]
     if learnt:
-        more = [f"and {len(learnt) - _LIMITS_SHOWN:,} more"] * (len(learnt) > _LIMITS_SHOWN)
-        yield "learnt", "\n".join([*learnt[:_LIMITS_SHOWN], *more])
+        yield "learnt", _first_of(learnt, _LIMITS_SHOWN)
     elif evidence.command == "scan-dataset" and evidence.reached_training:
         yield "learnt", "no limits: no field was seen to index a table or a loss"
     dealt = [
@@ -100,9 +99,12 @@ def lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
         if t.dealt.extreme not in ("first", "suspect")
     ]
     if dealt:
-        dealt = list(dict.fromkeys(dealt))
-        more = [f"and {len(dealt) - _DEALT_SHOWN:,} more"] * (len(dealt) > _DEALT_SHOWN)
-        yield "dealt", "\n".join([*dealt[:_DEALT_SHOWN], *more])
+        yield "dealt", _first_of(list(dict.fromkeys(dealt)), _DEALT_SHOWN)
+
+
+def _first_of(texts: list[str], count: int) -> str:
+    more = [f"and {len(texts) - count:,} more"] * (len(texts) > count)
+    return "\n".join([*texts[:count], *more])
 
 
 def batch_text(dealt: Dealt, evidence: Evidence) -> str:

@@ -47,7 +47,7 @@ def comparisons_in(path: str) -> list[ast.Compare]:
     return [node for node in ast.walk(_tree(path)) if isinstance(node, ast.Compare)]
 
 
-def _file_of(name: str) -> str:
+def file_of(name: str) -> str:
     path = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
     return path if isinstance(path, str) else ""
 
@@ -64,7 +64,7 @@ class _Modules:
         *new, before = islice(reversed(sys.modules), max(0, count - self._count) + 1)
         if before != self._last or count < self._count:
             new, self._of_no_library = list(sys.modules)[::-1], []
-        files = ((name, _file_of(name)) for name in reversed(new))
+        files = ((name, file_of(name)) for name in reversed(new))
         self._of_no_library += [n for n, file in files if not file or frames.is_user_file(file)]
         self._count, self._last = count, new[0] if new else before
         return self._of_no_library
@@ -74,7 +74,7 @@ _modules = _Modules()
 
 
 def user_modules() -> list[tuple[str, Any]]:
-    files = {name: _file_of(name) for name in _modules.of_no_library()}
+    files = {name: file_of(name) for name in _modules.of_no_library()}
     return [
         (name, sys.modules[name])
         for name, file in files.items()

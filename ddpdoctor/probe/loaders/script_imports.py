@@ -52,7 +52,7 @@ def _is_importing(finding: Any) -> bool:
 
 
 def libraries() -> list[str]:
-    files = {n: getattr(sys.modules.get(n), "__dict__", {}).get("__file__") for n in list(_names)}
+    files = {name: source.file_of(name) for name in list(_names)}
     return [name for name, file in files.items() if file and not frames.is_user_file(file)]
 
 
