@@ -42,6 +42,7 @@ class ScanEnded(Record):
     nodes: int = 1
     lost_nodes: list[int] = field(default_factory=list)
     label_fields: list[str] = field(default_factory=list)
+    repeats: int = 0  # loaded beside `done`, from a stream that goes round and round
 
     # A code in `cut_short`, which programs compare and reports put into words.
     OTHER_SHARDS = "other-shards"

@@ -51,7 +51,7 @@ FEATURES = (
     ),
     Row("script", _always, [part.install for part in (main_script, children, stopping, crashes)]),
     Row("launch", _always, [rendezvous.install, made_up_peers.install]),
-    Row("devices", _always, [watching.install, too_large.install, made_up_values.install]),
+    Row("devices", _always, [watching.install, too_large.follow_others, made_up_values.install]),
     Row("loaders", _always, [part.install for part in (capture, watch, module_state, passes)]),
     Row("matrix", _only("check", "rehearse"), [_install_matrix, fork_server.install]),
     Row("first-step", lambda plan: not plan.trains),

@@ -118,6 +118,8 @@ class Plan(Value):
     is_hopeful: bool = False
     # The script does not get to a training step, so a scan does not wait for that.
     scans_at_once: bool = False
+    # The loaders that a rehearsal has seen to deliver batches as the job runs them.
+    working_loaders: list[str] = field(default_factory=list)
     # A rehearsal may bring an epoch's last batch forward.
     deals_last: bool = True
     # A scan lets the job train, shortened, to see what becomes of these datasets.

@@ -143,6 +143,7 @@ def scan_text(scan: dict[str, Any]) -> str:
     how = f" in {scan['seconds']:.1f} s by {counted(scan['processes'], 'process')}"
     how += f" on each of {scan['nodes']} nodes" if scan["nodes"] > 1 else ""
     how += f"; {scan['resumed']:,} of them before it was resumed" if scan["resumed"] else ""
+    how += "; the stream then repeats them" if scan.get("repeats") else ""
     if scan["lost_nodes"]:
         how += f"; the share of {numbered('rank', scan['lost_nodes'])}, which was lost, was redone"
     how += f"; labels in {', '.join(scan['label_fields'][:4])}" if scan["label_fields"] else ""

@@ -7,13 +7,18 @@ from dataclasses import replace
 
 from ..evidence.base import Record
 from ..evidence.job import JobEnded, Machine, Part
-from ..evidence.view import Evidence
+from ..evidence.view import Evidence, LoaderView
 from ..protocol.plan import Plan
 from .attempt import Observer
 from .examination import Examination
 from .rehearsal import Rehearsal
 from .scanning import Scan
 from .target import Target
+
+
+def _has_worked(view: LoaderView) -> bool:
+    own = [result for result in view.cells if result.trial.as_configured]
+    return bool(own) and all(result.outcome == "ok" and result.batches for result in own)
 
 
 def run(
@@ -42,8 +47,9 @@ def run(
         scan_plan = rehearsal.fitted(scan_plan)
     has_time = not scan_plan.deadline or time.monotonic() < scan_plan.deadline
     if seen is None or (seen.loaders and has_time and not observer.interrupted):
-        expected = [view.facts for view in seen.loaders] if seen else []
-        examine(Scan(target, scan_plan, observer, expected), "scan-dataset")
+        met = seen.loaders if seen else []
+        scan_plan.working_loaders = [view.facts.key for view in met if _has_worked(view)]
+        examine(Scan(target, scan_plan, observer, [view.facts for view in met]), "scan-dataset")
     end = JobEnded("interrupted" if observer.interrupted else "done", None, "", [])
     records: list[Record] = [machine, *parts, end]
     return Evidence("all", target.label, records)

@@ -92,6 +92,7 @@ def scan_extent(evidence: Evidence, view: LoaderView) -> dict[str, Any] | None:
         "seconds": round(sum(scan.seconds for scan in real), 2),
         "processes": max((scan.processes for scan in real), default=0),
         "resumed": sum(scan.resumed for scan in real),
+        "repeats": sum(scan.repeats for scan in real),
         "nodes": max((scan.nodes for scan in real), default=1),
         "lost_nodes": [rank for scan in real for rank in scan.lost_nodes],
         "label_fields": sorted({path for scan in real for path in scan.label_fields}),

@@ -13,8 +13,6 @@ class Progress:
         self.cut_short = False
         # How often a loop that trains was cut, or its counter moved on; and whether one was moved.
         self.training_skips, self.has_jumped = 0, False
-        # Loops are to go on until the job has made so many steps.
-        self.steps_wanted = 0
         self.has_stepped = False
         # A kernel has been skipped.
         self.has_made_up_values = False
@@ -35,9 +33,6 @@ class Progress:
     def note_skipped_training(self, is_jump: bool = False) -> None:
         self.training_skips += 1
         self.has_jumped |= is_jump
-
-    def want_steps(self, count: int) -> None:
-        self.steps_wanted = max(self.steps_wanted, count)
 
     def note_step(self) -> None:
         self.has_stepped = True

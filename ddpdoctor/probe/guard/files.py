@@ -43,7 +43,8 @@ class _Follower:
     def __init__(self) -> None:
         self._view = View(process.folder)
         self._new_lock()
-        os.register_at_fork(after_in_child=self._after_fork)
+        # Or each worker of a process that only forks would read the whole journal.
+        os.register_at_fork(before=self.current, after_in_child=self._after_fork)
 
     def _new_lock(self) -> None:
         self._lock, self._is_reading = threading.RLock(), False

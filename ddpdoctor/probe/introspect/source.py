@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import re
 import sys
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -20,6 +21,7 @@ from .object_graph import Held
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _SKIPS = (ast.Return, ast.Continue)
+_ENDLESS = re.compile(r"True|1|(itertools\.)?(count\(.*\)|repeat\(\w+\))")
 _STARTS_ANEW = re.compile(r"\b(iter|__iter__|enumerate|_?reset\w*|_?restart\w*)\(")
 
 
@@ -34,12 +36,17 @@ class Store:
     setup: list[str]
 
 
+def _text(path: str) -> bytes:
+    with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+        return file.read()
+    return b""
+
+
 @functools.cache
 def _tree(path: str) -> ast.Module:
     try:
-        with open(path, "rb") as file:
-            return ast.parse(file.read())
-    except (OSError, SyntaxError, ValueError):
+        return ast.parse(_text(path))
+    except (SyntaxError, ValueError):
         return ast.Module([], [])
 
 
@@ -86,20 +93,34 @@ def _called(node: ast.AST) -> str:
     return node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else ""
 
 
-def uses_of_hashes(cls: type) -> list[Frame]:
+def _modules_with(word: str) -> Iterator[tuple[str, ast.Module]]:
+    """The user's that have this text. Parsing all of a large project's takes seconds."""
+    for _, module in user_modules():
+        if word.encode() in _text(module.__file__) or not word.isascii():
+            yield module.__file__, _tree(module.__file__)
+
+
+def uses_of_hashes(cls: type, most: int) -> list[Frame]:
     """The user's lines that call `hash` or make a set whose order may matter; the nearest first."""
-    own = [(path, node) for path, node in _class_nodes(cls)]
-    paths = [path for path, _ in own] + [module.__file__ for _, module in user_modules()]
-    found = [
-        (path, node.lineno)
-        for path, scope in own + [(path, _tree(path)) for path in paths]
+    own: list[tuple[str, ast.AST]] = list(_class_nodes(cls))
+    files = dict.fromkeys([path for path, _ in own] + [m.__file__ for _, m in user_modules()])
+    found: dict[tuple[str, int], None] = {}
+    for path, scope in chain(own, ((path, _tree(path)) for path in files)):
+        found.update(((path, line), None) for line in _hashing_lines(scope))
+        if len(found) >= most:
+            break
+    return [frames.frame_at(path, line, "") for path, line in found][:most]
+
+
+def _hashing_lines(scope: ast.AST) -> list[int]:
+    return [
+        node.lineno
         for parent in ast.walk(scope)
         if _called(parent) not in ("sorted", "len") and not isinstance(parent, ast.Compare)
         for node in ast.iter_child_nodes(parent)
         if isinstance(node, (ast.Call, ast.SetComp, ast.Set))
         if not isinstance(node, ast.Call) or _called(node) in ("hash", "set", "frozenset")
     ]
-    return [frames.frame_at(path, line, "") for path, line in dict.fromkeys(found)]
 
 
 def _class_nodes(cls: type) -> Iterator[tuple[str, ast.ClassDef]]:
@@ -182,7 +203,7 @@ def _changes_in_place(node: ast.AST) -> bool:
 @functools.cache
 def _find_store(owner: type, attribute: str) -> Store | None:
     inside: list[tuple[str, ast.AST]] = list(_class_nodes(owner))
-    outside = [(module.__file__, _tree(module.__file__)) for _, module in user_modules()]
+    outside = list(_modules_with(f".{attribute}"))
     candidates = [
         (isinstance(value, ast.Constant), not is_inside, path, scope, target, value)
         for is_inside, scopes in ((True, inside), (False, outside))
@@ -319,17 +340,27 @@ def is_plain_loop(path: str, line: int) -> bool:
     return not is_bounded and not any(map(_leaves, ast.walk(loop)))
 
 
+def _endless_loops(scope: ast.AST) -> Iterator[ast.While | ast.For]:
+    """The outer ones first."""
+    for loop in ast.walk(scope):
+        if isinstance(loop, (ast.While, ast.For)):
+            header = loop.test if isinstance(loop, ast.While) else loop.iter
+            if _ENDLESS.fullmatch(ast.unparse(header)):
+                yield loop
+
+
 def is_in_endless_loop(path: str, line: int) -> bool:
+    return any(_holds([loop], line) for loop in _endless_loops(statement_at(path, line)[0]))
+
+
+def loop_without_exit(path: str, line: int) -> ast.stmt | None:
+    """That of the function which begins on this line, if nothing but an error ends it."""
     scope = statement_at(path, line)[0]
-    around = [n for n in ast.walk(scope) if isinstance(n, (ast.While, ast.For))]
-    headers = [
-        ast.unparse(loop.test if isinstance(loop, ast.While) else loop.iter)
-        for loop in around
-        if loop.lineno <= line <= (loop.end_lineno or 0)
-    ]
-    return any(
-        re.fullmatch(r"True|1|(itertools\.)?(count\(.*\)|repeat\(\w+\))", h) for h in headers
-    )
+    loop = next(_endless_loops(scope), None) if isinstance(scope, _FUNCTIONS) else None
+    if loop is None or any(isinstance(node, (ast.Break, ast.Return)) for node in ast.walk(loop)):
+        return None
+    attempt = _innermost(scope, (ast.Try,), loop.lineno)
+    return None if attempt is not None and attempt.handlers else loop
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 
@@ -107,22 +107,22 @@ SCALARS: Registry[ScalarType] = Registry()
 Known = TypeVar("Known", bound=ValueType)
 
 
-def _find(registry: Registry[Known], value: Any) -> Known | None:
-    cls = type(value)
-    if cls.__module__ != "builtins":
-        for known in registry:
+def _finder(registry: Registry[Known]) -> Callable[[Any], Known | None]:
+    """It is asked about every field of every sample, so it remembers the classes that it knows."""
+    # By id, as a metaclass may leave a class without a hash. Holding the class keeps its id taken.
+    seen: dict[int, tuple[type, Known]] = {}
+
+    def find(value: Any) -> Known | None:
+        cls = type(value)
+        if id(cls) in seen:
+            return seen[id(cls)][1]
+        for known in registry if cls.__module__ != "builtins" else ():
             if issubclass(cls, getattr(sys.modules.get(known.module), known.name, ())):
+                seen[id(cls)] = cls, known
                 return known
-    return None
+        return None
+
+    return find
 
 
-def array_type(value: Any) -> ArrayType | None:
-    return _find(ARRAYS, value)
-
-
-def image_type(value: Any) -> ImageType | None:
-    return _find(IMAGES, value)
-
-
-def scalar_type(value: Any) -> ScalarType | None:
-    return _find(SCALARS, value)
+array_type, image_type, scalar_type = _finder(ARRAYS), _finder(IMAGES), _finder(SCALARS)

@@ -199,6 +199,9 @@ def quick_digest(value: Any) -> int:
 
 
 def _content(leaf: Any, whole: bool) -> Any:
+    if (array := array_type(leaf)) is not None:
+        with contextlib.suppress(Exception), unobserved():
+            return array.content(leaf, 1 if whole else array.byte_size(leaf) // _MAX_BYTES | 1)
     if isinstance(leaf, bytes):
         return leaf
     if isinstance(leaf, (*SCALARS, os.PathLike, range)) or is_library_scalar(leaf):
@@ -210,6 +213,4 @@ def _content(leaf: Any, whole: bool) -> Any:
     with contextlib.suppress(Exception), unobserved():
         if (image := image_type(leaf)) is not None:
             return image.content(leaf)
-        if (array := array_type(leaf)) is not None:
-            return array.content(leaf, 1 if whole else array.byte_size(leaf) // _MAX_BYTES | 1)
     return ascii(type_name(leaf)).encode()

@@ -43,6 +43,7 @@ from .tracked_loader import (
     REBUILDERS,
     TrackedLoader,
     describe,
+    identity_of,
     is_stream,
     leaf_datasets,
     sampler_counts_kept,
@@ -138,8 +139,11 @@ def _register(loader: Any) -> TrackedLoader:
     alike[:] = [tracked for tracked in alike if tracked in _loaders]
     # A trainer wraps the dataset anew each time that it asks for the loader.
     is_asked_again = process.plan.command != "scan-dataset" and any(t.facts for t in alike)
+    identity = identity_of(dataset)
     same_data = [
-        t for t in alike if t.loader.dataset is dataset or (is_asked_again and t.name == hook)
+        t
+        for t in alike
+        if identity_of(t.loader.dataset) == identity or (is_asked_again and t.name == hook)
     ]
     twin = next((tracked for tracked in same_data if _same_settings(tracked, loader)), None)
     if twin is not None:

@@ -41,7 +41,7 @@ def run(trial: str, loader: str, dataset: Any, collate: Callable[[Any], Any]) ->
         inspection = _Inspection(dataset, leaf, collate, result)
         if process.world_size > 1:
             inspection.note_orders()
-            result.hashing = source.uses_of_hashes(type(leaf))[:_HASHING_LINES]
+            result.hashing = source.uses_of_hashes(type(leaf), _HASHING_LINES)
         inspection.load_each(indexes)
     if lines:
         (place, hits), total = Counter(lines).most_common(1)[0], len(lines)

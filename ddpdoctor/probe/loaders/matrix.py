@@ -119,16 +119,22 @@ def run(tracked: TrackedLoader, cell: Trial) -> None:
         cells.run(tracked, cell)
 
 
-def _most_for_cpus() -> int:
-    return max(4, process.plan.cpus * _WORKERS_PER_CPU)
+def _share_of_cpus() -> int:
+    """The workers that this rank can keep busy."""
+    return max(2, process.plan.cpus * _WORKERS_PER_CPU // process.ranks_sharing)
+
+
+def _most_for_cpus(method: str) -> int:
+    """A forked worker costs only its batches. A spawned one imports all the libraries first."""
+    return _share_of_cpus() if method == "spawn" else max(4, process.plan.cpus * _WORKERS_PER_CPU)
 
 
 def workers_for_training(tracked: TrackedLoader) -> int:
     """Too many for this machine would all load batches that a shortened loop never takes."""
     count, loader = tracked.loader.num_workers, tracked.loader
-    if count <= _most_for_cpus() or process.plan.workers or is_stream(loader.dataset):
+    if count <= _share_of_cpus() or process.plan.workers or is_stream(loader.dataset):
         return int(count)
-    return count if stored_worker_count(loader) else max(2, process.plan.cpus)
+    return count if stored_worker_count(loader) else max(2, _share_of_cpus() // _WORKERS_PER_CPU)
 
 
 def _plan(tracked: TrackedLoader, facts: Loader) -> list[Trial]:
@@ -143,7 +149,7 @@ def _plan(tracked: TrackedLoader, facts: Loader) -> list[Trial]:
     stores_count = stored_worker_count(tracked.loader)
     most = max(2, plan.free_memory // (_WORKER_OVERHEAD * 2 * process.ranks_here))
     if not facts.stream and not stores_count:
-        most = min(most, _most_for_cpus())
+        most = min(most, _most_for_cpus(facts.method))
     own_count = facts.workers if plan.workers else min(facts.workers, most)
     facts.capped = own_count != facts.workers
     counts = plan.workers or sorted({0, 1, max(own_count, 2)})

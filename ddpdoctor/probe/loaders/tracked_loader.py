@@ -84,6 +84,14 @@ def is_stream(dataset: Any) -> bool:
     return adapters.is_a(dataset, "IterableDataset")
 
 
+def identity_of(dataset: Any) -> object:
+    """Equal for one dataset, and for streams that are built anew from the same plain settings."""
+    settings = values.attributes(dataset) if is_stream(dataset) else {}
+    if settings and all(isinstance(v, (*values.SCALARS, os.PathLike)) for v in settings.values()):
+        return type(dataset), ascii(settings)
+    return id(dataset)
+
+
 def loads_batches(dataset: Any) -> bool:
     """Whether it has `__getitems__`. Subset's only passes each index on, so that does not count."""
     if type(dataset).__name__ == "Subset" and adapters.is_a(dataset, "Subset"):

@@ -20,20 +20,26 @@ def try_meanwhile(tracked: TrackedLoader, selection: Selection, sweep: Sweep) ->
     """A forked worker that only stacks runs none of the job's code in this process."""
     facts = selection.job.facts
     is_harmless = facts.workers and facts.method == "fork" and facts.default_collate
-    if is_harmless and selection.drawn is None:
-        plan_trial(tracked, selection, sweep)
+    if is_harmless and selection.drawn is None and tracked.key not in process.plan.working_loaders:
+        plan_trial(tracked, selection, sweep, feeds_job=True)
         with process.in_scan(""):
             matrix.run_as_configured(tracked)
 
 
-def plan_trial(tracked: TrackedLoader, selection: Selection, sweep: Sweep | None) -> None:
+def plan_trial(
+    tracked: TrackedLoader, selection: Selection, sweep: Sweep | None, feeds_job: bool
+) -> None:
+    """`feeds_job` if the script is yet to go on with that batch."""
     facts, keys = selection.job.facts, selection.job.keys
     bad = sweep.unusable() if sweep else set()
+    sizes = [p for p in sweep.results.shapes.first_of_each_size() if p not in bad] if sweep else []
     if selection.drawn is not None:
         _leave_out(tracked, [values.plain_index(keys[position]) for position in bad])
     elif not facts.stream:
-        _make_batch(tracked, selection.job, sweep, bad)
+        _make_batch(tracked, selection.job, sweep, bad, sizes[:2])
     has_work = not bad if facts.stream else bool(tracked.index_batches)
+    if tracked.key in process.plan.working_loaders and not feeds_job:
+        has_work &= len(sizes) > 1 and (facts.batch_size or 1) > 1
     if has_work and not facts.is_idle and not (facts.assumed and facts.default_collate):
         workers = min(facts.workers, 1)
         method = facts.method if workers else None
@@ -43,7 +49,7 @@ def plan_trial(tracked: TrackedLoader, selection: Selection, sweep: Sweep | None
 
 
 def _make_batch(
-    tracked: TrackedLoader, job: Assignment, sweep: Sweep | None, bad: set[int]
+    tracked: TrackedLoader, job: Assignment, sweep: Sweep | None, bad: set[int], sizes: list[int]
 ) -> None:
     facts, keys = job.facts, job.keys
     size = (facts.batch_size or 1) if tracked.loader._auto_collation else 1
@@ -52,9 +58,6 @@ def _make_batch(
         chain.from_iterable(range(*pair) for pair in scanned), 100_000
     )
     # If sizes vary so much that none is odd, put two sizes into one batch, as the job will.
-    sizes = (
-        [p for p in sweep.results.shapes.first_of_each_size() if p not in bad][:2] if sweep else []
-    )
     if len(sizes) == 2:
         start = sizes[1] // size * size
         positions = chain(

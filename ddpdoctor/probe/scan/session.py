@@ -16,7 +16,7 @@ from ..core.process import process
 from ..introspect import values
 from ..lifecycle import stopping
 from ..loaders import adapters, capture, inventory, replay
-from ..loaders.tracked_loader import TrackedLoader
+from ..loaders.tracked_loader import TrackedLoader, identity_of
 from . import batches, fingerprints, handlers, real_worker, trials
 from .assignment import Assignment
 from .dealer import dealer
@@ -30,7 +30,7 @@ from .sweep import Sweep
 class _State:
     def __init__(self) -> None:
         # By dataset and keys: the loader that it was scanned through, and that scan.
-        self.scanned: dict[tuple[int, int], tuple[TrackedLoader, Sweep]] = {}
+        self.scanned: dict[tuple[object, int], tuple[TrackedLoader, Sweep]] = {}
         self.names: Counter[str] = Counter()
         self.postponed: dict[TrackedLoader, Selection] = {}
         # Those that were scanned before the model had shown anything.
@@ -132,13 +132,13 @@ def _scan(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
     facts = selection.job.facts
     sweep = _scan_once(tracked, selection)
     if not facts.trials:
-        real_worker.plan_trial(tracked, selection, sweep)
+        real_worker.plan_trial(tracked, selection, sweep, feeds_job=not _state.is_stopped)
     return sweep if sweep and sweep.facts is facts else None
 
 
-def _identity(job: Assignment) -> tuple[int, int]:
+def _identity(job: Assignment) -> tuple[object, int]:
     some_keys = [job.keys[n] for n in range(0, len(job.keys), len(job.keys) // 1000 + 1)]
-    return id(job.loader.dataset), zlib.crc32(ascii([len(job.keys), some_keys]).encode())
+    return identity_of(job.loader.dataset), zlib.crc32(ascii([len(job.keys), some_keys]).encode())
 
 
 def _scan_once(tracked: TrackedLoader, selection: Selection) -> Sweep | None:

@@ -33,6 +33,8 @@ class StreamSweep(Sweep):
         self._endings: dict[int, str] = {}
         # By worker: the samples from before a resume that did not have to be scanned again.
         self._resumed: dict[int, int] = {}
+        # By worker: those that came again, in a stream that goes round.
+        self._repeats: dict[int, int] = {}
         # If it proves long, several workers read it again, and its faults get other positions.
         self._is_tentative = self._is_long = False
 
@@ -52,8 +54,11 @@ class StreamSweep(Sweep):
         self._cut_short = self._cut_short or next(filter(None, self._endings.values()), "")
         if not self._cut_short and len(self._loaded) < self._job.stream_workers:
             self._cut_short = ScanEnded.OTHER_SHARDS
-        self._total = self._total if self._cut_short else self.results.count
-        self._conclude(self._ended(seconds, sum(self._resumed.values())))
+        ended = self._ended(seconds, sum(self._resumed.values()))
+        if not self._cut_short:
+            ended.repeats = sum(self._repeats.values())
+            ended.total = ended.done = ended.done - ended.repeats
+        self._conclude(ended)
 
     def _read_from_start(self) -> None:
         plan, workers = process.plan, max(self.facts.workers, 1)
@@ -141,6 +146,7 @@ class StreamSweep(Sweep):
         is_unbounded = self._total is None and not plan.limit and not plan.deadline
         if found.ending is not None:
             self._endings[worker] = found.ending
+            self._repeats[worker] = found.stop - found.round_length if found.round_length else 0
         elif self._is_tentative and seconds > _SHORT_SECONDS:
             self._is_long, self._cut_short = True, "it is to be read again, by several workers"
         elif is_unbounded and seconds > _UNBOUNDED_SECONDS:

@@ -19,6 +19,7 @@ from ..core.registry import Event
 from ..introspect import values
 from . import fingerprints, parcels
 from .limits import Breach
+from .rounds import Rounds
 from .scanner import FAILED, Scanner
 from .shape_counts import ShapeCounts
 
@@ -39,6 +40,7 @@ class StreamScanner(Scanner):
         self._in_hand: dict[int, Any] = {}
         self._shapes, self._kept_bytes = ShapeCounts(), 0
         self._suspects: Counter[str] = Counter()
+        self._rounds: Rounds | None = None
 
     def _next_of_stream(self, position: int) -> Any:
         if self._stream is None:
@@ -46,8 +48,15 @@ class StreamScanner(Scanner):
             self._stream = (
                 itertools.islice(self._dataset, loaded, None) if loaded else iter(self._dataset)
             )
-        self._in_hand[position] = sample = next(self._stream)
+        if self._rounds is None or self._rounds.stream is not self._stream:
+            self._rounds = Rounds(self._stream)
+        self._in_hand[position] = sample = self._rounds.take()
         return sample
+
+    def _note_file(self, path: str) -> None:
+        super()._note_file(path)
+        if self._rounds is not None:
+            self._rounds.note_file(path)
 
     def _report_and_go_on(self, error: Exception) -> None:
         _, stage, position = self._heartbeat.read()
@@ -84,6 +93,9 @@ class StreamScanner(Scanner):
                     "last": self._mark(sample),
                     "state": state,
                 }
+            if self._rounds is not None and self._rounds.length:
+                ending, self._found.round_length = "", self._rounds.length
+                break
             if len(self._in_hand) >= self._job.batch_size:
                 self._collate_stream()
             if is_due:

@@ -15,14 +15,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...evidence.rehearsal import Branches, Collective, LoopEnded
-from ...evidence.resuming import STEPS_COMPARED
 from ..core import attribution, events, frames, rewriting
 from ..core.process import process
 from ..core.progress import progress
 from ..core.registry import Registry
 from ..introspect.values import length_of
 from ..memory.keeping import Keeping
-from ..training import growth, midway
+from ..training import growth, midway, owed_steps
 from ..training.counters import Reading, counters
 from . import artifacts, counting, jumps, rewriter, skipped_files, watching
 from .policy import Decision, LoopPolicy, Readings
@@ -233,11 +232,10 @@ class Loop:
 
     @property
     def _owes_steps(self) -> bool:
-        """Steps after a late branch count, whichever rank has validated or saved in it."""
-        after = 1 if self.is_over_epochs else STEPS_COMPARED * self.period
+        """Only a step after a late branch is it known whether another rank has saved in it."""
+        after = 1 if self.is_over_epochs else self.period
         is_after_jump = self._turns_after_jump and self.turns < self._turns_after_jump + after
-        is_wanted = counters.steps < progress.steps_wanted
-        return is_wanted or bool(is_after_jump and process.world_size > 1)
+        return owed_steps.is_one_due() or bool(is_after_jump and process.world_size > 1)
 
     @property
     def _validates(self) -> bool:

@@ -13,6 +13,7 @@ from ..core import events, frames
 from ..core.process import process
 from ..core.progress import progress
 from ..core.registry import Event
+from . import owed_steps
 from .counters import counters
 
 # The job has saved, and what it does next is to be recorded.
@@ -45,7 +46,7 @@ def _note_save(path: str) -> None:
         return
     if not moments:
         process.claim(_HAS_SAVED)
-        progress.want_steps(counters.steps + STEPS_COMPARED)
+        owed_steps.ask_for(STEPS_COMPARED)
     moments.add(counters.steps)
     is_new = len(moments) == 1 or any(save.is_of_new_line for save in _unkept)
     _unkept[:] = [_Save(counters.steps, progress.training_skips, is_new)]

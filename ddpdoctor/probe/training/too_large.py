@@ -36,11 +36,12 @@ def most_to_load() -> int:
 
 
 def give_up(why: str) -> None:
-    """A lone process goes on shape-only. Ranks must turn together, so the runner restarts them."""
+    """A lone process goes on shape-only. Real ranks must turn together, so they are restarted."""
     if process.is_examining():
         return
     is_alone = process.ranks_sharing == 1 and not process.has_group() and not process.is_a_child()
     is_alone &= not process.plan.side_run and "LOCAL_RANK" not in dict(os.environ)
+    is_alone |= process.plan.side_run == "real-size"  # its peers are made up
     if progress.is_past_finish and not is_alone:
         return  # a restart would not make up for the scan's trials that it ends
     process.emit(TooLarge(why, goes_on=is_alone))
@@ -53,6 +54,8 @@ def give_up(why: str) -> None:
     TURNED.emit()
 
 
-def install() -> None:
-    if os.path.islink(process.folder.too_large):
+def follow_others() -> None:
+    """If the process that started this one has turned, or a rank that sends it values."""
+    if not process.plan.shape_only and os.path.islink(process.folder.too_large):
         process.become_shape_only(os.readlink(process.folder.too_large))
+        TURNED.emit()

@@ -56,10 +56,10 @@ INTEGRATION = Integration(
             Patch("paddle", "stack dumps after Paddle's import", lambda _: stack_dumps.arm())
         ],
         "launch": job.LAUNCH_PATCHES,
-        "devices": job.DEVICE_PATCHES,
+        "devices": [*job.DEVICE_PATCHES, *convolutions.PATCHES],
         "loaders": loaders.PATCHES,
         "first-step": [wrap("paddle", "Tensor.backward", first_step.backward)],
-        "training": [*job.TRAINING_PATCHES, *convolutions.PATCHES],
+        "training": job.TRAINING_PATCHES,
     },
     tells={
         import_hooks.LARGE_PACKAGES: ["paddle"],

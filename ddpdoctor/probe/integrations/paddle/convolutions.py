@@ -36,16 +36,16 @@ def _thinned(real: Call, given: dict[str, Any], is_transposed: bool) -> Any:
     axis = x.ndim - 1 if given["data_format"].endswith("C") else 1
     first, second = weight.shape[0], weight.shape[1] * groups
     inputs, outputs = (first, second) if is_transposed else (second, first)
-    if x.ndim != weight.ndim or x.shape[axis] != inputs:
+    is_bias_wrong = bias is not None and bias.size != outputs
+    if x.ndim != weight.ndim or x.shape[axis] != inputs or is_bias_wrong:
         return real(**given)  # it raises the job's own error
     made_up_values.note_skipping()
     thin = {"x": x.slice([axis], [0], [1]), "weight": weight[:1, :1], "bias": None, "groups": 1}
     if "op_type" in given:
         thin["op_type"] = given["op_type"].removeprefix("depthwise_")
     one = real(**{**given, **thin})
-    offsets = sys.modules["paddle"].zeros([outputs]) if bias is None else bias
-    shape = [outputs if n == axis else 1 for n in range(x.ndim)]
-    return one + offsets.astype(one.dtype).reshape(shape)
+    one = one if bias is None else one + bias[:1].astype(one.dtype)
+    return one.tile([outputs if n == axis else 1 for n in range(x.ndim)])
 
 
 def _skipping(is_transposed: bool, original: Call) -> Call:

@@ -19,6 +19,7 @@ from ...core import frames, patching
 from ...core.patching import Call, replace, wrap
 from ...core.process import process
 from ...launch import made_up_peers
+from ...training import too_large
 
 BACKEND = "fake"
 _C10D = "torch.distributed.distributed_c10d"
@@ -99,6 +100,7 @@ def _answer(kind: str, arguments: dict[str, Any], group: Any) -> bool:
     name = f"{getattr(group, 'group_name', '')}-{kind}"
     sent = made_up_peers.exchange(name, content) if has_first else None
     if is_firsts and sent is not None:
+        too_large.follow_others()
         if process.rank or kind == "scatter_object_list":
             _take(kind, arguments, sent, members.index(process.rank))
     elif kind not in _WITHOUT_ANSWER and ("object" in kind or not _is_torchs_own_call()):

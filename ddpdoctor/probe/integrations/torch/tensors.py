@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -99,7 +100,7 @@ class Generator(GeneratorType):
 
     def position(self, generator: Any) -> tuple[int, Any]:
         with values.unobserved():
-            return values.digest(generator.get_state()), generator.initial_seed()
+            return zlib.crc32(Tensor().content(generator.get_state(), 1)), generator.initial_seed()
 
 
 def culprit_kind(value: Any) -> CulpritKind | None:

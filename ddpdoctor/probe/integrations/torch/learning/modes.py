@@ -11,8 +11,7 @@ from .....evidence.base import Frame
 from .....evidence.training import LeftInEvalMode, line_beside
 from ....core import frames
 from ....core.process import process
-from ....core.progress import progress
-from ....training.counters import counters
+from ....training import owed_steps
 from . import models
 from .reading import held_by
 
@@ -104,7 +103,7 @@ class Modes:
                     switch.validation_lines.add(line_beside(switch.place, lines))
             if switch.has_validated and str(switch.place) not in self._followed_up:
                 self._followed_up.add(str(switch.place))
-                progress.want_steps(counters.steps + _STEPS * len(models.optimizers))
+                owed_steps.ask_for(_STEPS * len(models.optimizers))
 
     def before_backward(self) -> None:
         self._usual_calls = max(self._usual_calls, self._calls_since_backward)

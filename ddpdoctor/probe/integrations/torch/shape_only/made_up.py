@@ -72,7 +72,8 @@ def _positions(operator: Operator, args: Args, kwargs: Kwargs, shape: tuple[int,
     if dim is None:
         dim = None if operator.name.startswith("arg") else -1
     choices = source.numel() if dim is None else source.shape[dim]
-    positions = torch.arange(math.prod(shape)) % choices
+    positions = torch.arange(math.prod(shape))
+    positions = positions % choices if len(positions) > choices else positions
     if dim is None or len(shape) != source.dim():
         return positions.view(shape)
     lengths = list(shape)
@@ -103,9 +104,13 @@ def result(operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Any], li
     return tensor
 
 
+def is_true_throughout(mask: Any) -> bool:
+    return mask.dtype is torch.bool and _truth_of(mask)
+
+
 def write_out(mask: Any) -> None:
     """A real kernel is about to read it."""
-    if mask.dtype is torch.bool and _truth_of(mask):
+    if is_true_throughout(mask):
         mask.untyped_storage().fill_(1)
         setattr(mask.untyped_storage(), _TRUTH, False)
         storages.set_state(mask.untyped_storage(), storages.MADE_UP)

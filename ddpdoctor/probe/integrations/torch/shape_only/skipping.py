@@ -14,6 +14,7 @@ from .storages import HOLLOW, MADE_UP, WEIGHT
 
 # Elements from which a new tensor is left empty: in a model, and anywhere on the device.
 _LARGE_IN_MODEL, _LARGE_ON_DEVICE = 1 << 22, 1 << 26
+_MOST_POSITIONS, _INDEX_BYTES = 1 << 20, 8
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -163,6 +164,17 @@ def _masked_select(operator: Operator, args: Args, kwargs: Kwargs, inputs: list[
     return _index(operator_of(torch.ops.aten.index.Tensor), (source, [mask]), {}, [source, mask])
 
 
+def _nonzero(operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Any]) -> Any:
+    """A detector's scores all pass its threshold, millions of them for each image."""
+    mask = args[0]
+    is_large = len(inputs) == 1 and mask.dtype is torch.bool and mask.numel() > _MOST_POSITIONS
+    if not is_large or not (made_up.is_true_throughout(mask) or mask.all()):
+        return _run_for_model(operator, args, kwargs, inputs)
+    count, axes = mask.numel(), mask.dim()
+    storage = storages.new_hollow(count * axes * _INDEX_BYTES)
+    return torch.empty(0, dtype=torch.int64).set_(storage, 0, (count, axes), (1, count))
+
+
 def _suppress_none(operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Any]) -> Any:
     """Comparing every two of some hundred thousand made-up boxes would take minutes."""
     kept = torch.arange(len(args[0]))
@@ -170,4 +182,9 @@ def _suppress_none(operator: Operator, args: Args, kwargs: Kwargs, inputs: list[
     return kept
 
 
-_BY_VALUE = {"index": _index, "masked_select": _masked_select, "nms": _suppress_none}
+_BY_VALUE = {
+    "index": _index,
+    "masked_select": _masked_select,
+    "nonzero": _nonzero,
+    "nms": _suppress_none,
+}
