@@ -4,6 +4,7 @@ Their order is their precedence: a failure that one explains is left alone by th
 """
 
 from . import (
+    descriptors,
     device_handoffs,
     device_loaders,
     device_memory,
@@ -27,19 +28,20 @@ from . import (
     sample_identity,
     samples,
     script,
+    shared_memory,
     shared_state,
     speed,
     splits,
     start_methods,
-    system_limits,
     workers,
+    write_races,
 )
 from .page_files import with_pages
 
 _IN_ORDER = [
     start_methods.missing_main_guard,
-    system_limits.shm_too_small,
-    system_limits.fd_exhaustion,
+    shared_memory.shm_too_small,
+    descriptors.fd_exhaustion,
     shared_state.shared_handle,
     start_methods.unpicklable_object,
     device_loaders.device_in_worker,
@@ -72,8 +74,8 @@ _IN_ORDER = [
     losses.loss_not_finite,
     rank_state.ranks_diverge,
     orders.missing_set_epoch,
-    rank_state.stale_worker_state,
-    rank_state.rank_write_race,
+    global_state.stale_worker_state,
+    write_races.rank_write_race,
     rank_state.unsynced_batchnorm,
     learning.stale_gradients,
     learning.untrained_parameters,

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 from ddpdoctor.evidence.base import Failure, Frame
-from ddpdoctor.evidence.loaders import TrialEnded
+from ddpdoctor.evidence.loaders import BatchLoaded, TrialEnded
 from ddpdoctor.evidence.messages import abridged, telling_lines
-from ddpdoctor.evidence.view import LoaderView
+from ddpdoctor.evidence.view import Evidence, LoaderView
 from ddpdoctor.finding import Finding, Fix, Severity
 from ddpdoctor.paths import place_text, shown
 from ddpdoctor.summary.coverage import cell_name
@@ -165,3 +166,20 @@ def trial_samples(result: TrialEnded) -> list[dict[str, Any]]:
     if result.index is None or result.stage != "sample":
         return []
     return [{"index": result.index, "files": [shown(path) for path in result.files]}]
+
+
+def some(names: list[str], most: int = 3) -> str:
+    return listed([*names[:most], *[f"{len(names) - most:,} more"] * (len(names) > most)])
+
+
+def batches_of(evidence: Evidence, view: LoaderView) -> list[BatchLoaded]:
+    return [batch for result in view.cells for batch in evidence.during(result.trial, BatchLoaded)]
+
+
+def failing_with(
+    evidence: Evidence, view: LoaderView, pattern: re.Pattern[str]
+) -> list[TrialEnded]:
+    failed = evidence.open_failures(view)
+    return [
+        result for result in failed if result.failure and pattern.search(result.failure.message)
+    ]

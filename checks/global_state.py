@@ -1,10 +1,11 @@
-"""Module and class variables that spawned processes do not inherit."""
+"""Values that the script has set, and that its workers or spawned ranks do not see."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from ddpdoctor.evidence.loaders import BatchLoaded, Global, GlobalsRead, TrialEnded
+from ddpdoctor.evidence.rehearsal import StaleState
 from ddpdoctor.evidence.view import Evidence, LoaderView
 from ddpdoctor.finding import Finding, Fix, check
 
@@ -164,4 +165,24 @@ def _lost_by_ranks(evidence: Evidence, view: LoaderView) -> Iterator[Finding]:
                 loader=view.name,
                 cause=_label(value),
                 explains=[result.trial.id for result in failed],
+            )
+
+
+@check("stale-worker-state")
+def stale_worker_state(evidence: Evidence) -> Iterator[Finding]:
+    """The script changes the dataset between epochs, and persistent workers keep their old copy."""
+    for view in evidence.loaders:
+        for change in evidence.about(view, StaleState)[:1]:
+            yield Finding(
+                "error",
+                f"the persistent workers of {view.name} do not see the change to {change.path}",
+                change.place or view.facts.place,
+                Fix(
+                    "They got their copies in the first epoch. Pass persistent_workers=False, or "
+                    "keep the value in shared memory and change it in place.",
+                    f"{change.path} = torch.tensor(0).share_memory_()\n{change.path}.fill_(value)",
+                ),
+                [("value", f"{change.new} in the script, but still {change.old} in the workers")],
+                {"path": change.path, "in_script": change.new, "in_workers": change.old},
+                loader=view.name,
             )

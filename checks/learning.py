@@ -19,9 +19,9 @@ from ddpdoctor.evidence.view import Evidence
 from ddpdoctor.finding import Finding, Fix, check
 from ddpdoctor.paths import place_text
 
-from .common import listed
+from .common import some
 
-_NAMED, _LISTED = 3, 200
+_LISTED = 200
 # A GAN's generator may step once for every few steps of its critic.
 _LEAST_SHARE_CARRIED = 1 / 3
 _BUILD_LAST = "Build the optimizer after the model is complete, from all that is to learn."
@@ -62,10 +62,6 @@ _STANDSTILL: dict[Standstill, tuple[str, str]] = {
 }
 
 
-def _some(names: list[str]) -> str:
-    return listed([*names[:_NAMED], *[f"{len(names) - _NAMED} more"] * (len(names) > _NAMED)])
-
-
 def _stale(evidence: Evidence) -> Iterator[StaleGradients]:
     """A single such step may follow a warm-up, or a test of the model."""
     latest = {(r.pid, r.optimizer, r.kind): r for r in evidence.of(StaleGradients)}
@@ -89,7 +85,7 @@ def stale_gradients(evidence: Evidence) -> Iterator[Finding]:
         elif record.has_others_gradients:
             summary = "Clear them just before this step's own loss: another loss adds to them too."
             fix = Fix(summary, f"{optimizer}.zero_grad()\nloss.backward()\n{optimizer}.step()")
-        seen = f"in {record.wrong} of {counted(record.steps, 'step')}, for {_some(record.names)}"
+        seen = f"in {record.wrong} of {counted(record.steps, 'step')}, for {some(record.names)}"
         details = [("seen", seen)]
         details += (
             [("backward", place_text(record.backward_place))] if record.backward_place else []
@@ -102,7 +98,7 @@ def stale_gradients(evidence: Evidence) -> Iterator[Finding]:
 def _left_out(record: Untrained) -> Iterator[Finding]:
     orphans = []
     if record.orphans:
-        orphans = [("optimizer", f"holds the earlier {_some(record.orphans)}, which nothing uses")]
+        orphans = [("optimizer", f"holds the earlier {some(record.orphans)}, which nothing uses")]
     for reason, names in record.names.items():
         why, fix = _LEFT_OUT[reason]
         yield Finding(
@@ -110,7 +106,7 @@ def _left_out(record: Untrained) -> Iterator[Finding]:
             f"no optimizer holds {counted(len(names), 'parameter')} for which there are gradients",
             record.place,
             fix,
-            [("unchanged", _some(names)), ("seen", why), *orphans],
+            [("unchanged", some(names)), ("seen", why), *orphans],
             {"kind": reason, "names": names[:_LISTED]},
             cause=reason,
             weight=len(names),
@@ -148,7 +144,7 @@ def trains_in_eval_mode(evidence: Evidence) -> Iterator[Finding]:
     """After a validation, dropout or batch norm stays in eval mode while the job trains on. Layers
     that are kept in eval mode all along are no fault."""
     for record in evidence.of(LeftInEvalMode):
-        details = [("layers", _some(record.layers))] if record.layers else []
+        details = [("layers", some(record.layers))] if record.layers else []
         details += [("trains at", place_text(place)) for place in record.training[-1:]]
         details.append(("effect", "dropout is off, and batch norm's statistics no longer move"))
         if not record.had_trained:

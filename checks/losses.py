@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ddpdoctor.evidence.training import Backward, LossNotFinite, MadeBy, SteppedOnNonFinite
 from ddpdoctor.evidence.view import Evidence
 from ddpdoctor.finding import Finding, Fix, Severity, check
-from ddpdoctor.paths import place_text
+from ddpdoctor.paths import at
 
 _SAMPLES_SHOWN, _SAMPLES_LISTED = 16, 256
 _ROOTS = "Keep its input above 0, as with .clamp_min(1e-12); at 0 the gradient is infinite."
@@ -26,7 +26,7 @@ _ADVICE = {
 
 
 def _origin_text(origin: MadeBy) -> str:
-    where = f" at {place_text(origin.place)}" if origin.place else ""
+    where = at(origin.place)
     if origin.how in ("data", "weight"):
         holder = "the data" if origin.how == "data" else "a parameter"
         return f"{origin.value} was in {holder} already, when {origin.operation}{where} read it"

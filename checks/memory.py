@@ -1,4 +1,4 @@
-"""Memory that each worker comes to hold a copy of."""
+"""Memory that each worker comes to hold a copy of, or that a loop keeps with each turn."""
 
 from __future__ import annotations
 

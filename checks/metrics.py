@@ -32,7 +32,7 @@ def _may_be_gathered(evidence: Evidence, epoch: Epoch) -> bool:
 @check("unreduced-metric")
 def unreduced_metric(evidence: Evidence) -> Iterator[Finding]:
     """Validation is split among the ranks, and their results are never brought together."""
-    is_whole = not evidence.crashes and evidence.end.how in ("exited", "done")
+    is_whole = not evidence.crashes and evidence.end.is_orderly
     for view in evidence.loaders if is_whole and evidence.reached_training else ():
         passes = [epoch for epoch in evidence.about(view, Epoch) if epoch.ran_model]
         if not passes or evidence.trains_on(view) or not _is_split(evidence, view):

@@ -119,7 +119,7 @@ def _severity(evidence: Evidence, view: LoaderView, repeats: _Repeats) -> Severi
     return "error" if repeats.ranks and not repeats.draws.is_global else "warning"
 
 
-def _fix(view: LoaderView, repeats: _Repeats) -> Fix:
+def _fix(repeats: _Repeats) -> Fix:
     draws = repeats.draws
     if not repeats.workers and not repeats.epochs:
         return Fix("Add the rank to the seed. DDP copies rank 0's weights to the others anyway.")
@@ -162,7 +162,7 @@ def duplicate_randomness(evidence: Evidence) -> Iterator[Finding]:
                 draws.place
                 or (draws.is_global and view.facts.init_place)
                 or view.facts.dataset_place,
-                _fix(view, repeats),
+                _fix(repeats),
                 [("effect", f"each random number {listed(damage)}")],
                 severity,
                 evidence={

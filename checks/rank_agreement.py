@@ -14,11 +14,11 @@ from ddpdoctor.evidence.rehearsal import Collective, Deadlock, Epoch, Joined, Un
 from ddpdoctor.evidence.units import counted, numbered
 from ddpdoctor.evidence.view import Evidence, LoaderView
 from ddpdoctor.finding import Finding, Fix, check
-from ddpdoctor.paths import place_text, source_line
+from ddpdoctor.paths import at, place_text, source_line
 from ddpdoctor.summary.rehearsal import call_text
 
 from . import deliveries, live
-from .common import grouped, listed
+from .common import grouped, listed, some
 from .dealt import naming_dealt_batch
 
 # A check puts this into `explains` to claim the ranks' divergence or deadlock. One name is enough,
@@ -59,13 +59,12 @@ def unused_parameters(evidence: Evidence) -> Iterator[Finding]:
     latest = {(r.script_stage, r.rank, r.model): r for r in evidence.of(Unused)}
     for records in grouped((r for r in latest.values() if r.names), lambda r: r.model).values():
         names = list(dict.fromkeys(name for record in records for name in record.names))
-        shown = [*names[:3], *[f"{len(names) - 3} more"] * (len(names) > 3)]
         on_all = len(records) == evidence.ranks_run
         details = [("effect", "DDP never finishes averaging: the next step raises, or ranks hang")]
         details += [("on", numbered("rank", (r.rank for r in records)) + " only")] * (not on_all)
         finding = Finding(
             "error",
-            f"{listed(shown)} {'get' if len(names) > 1 else 'gets'} no gradient",
+            f"{some(names)} {'get' if len(names) > 1 else 'gets'} no gradient",
             records[0].place,
             Fix(
                 "If they are never used, remove them or freeze them before wrapping the model. If "
@@ -79,7 +78,7 @@ def unused_parameters(evidence: Evidence) -> Iterator[Finding]:
         yield naming_dealt_batch(evidence, finding, records[0].time, records[0].pid)
 
 
-def _batches_by_rank(evidence: Evidence, view: LoaderView) -> dict[int, int]:
+def _batches_by_rank(view: LoaderView) -> dict[int, int]:
     if view.facts.real_batches:
         return dict(enumerate(view.facts.real_batches))
     if len({count for _, count in view.facts.batches_seen}) > 1:
@@ -99,7 +98,7 @@ def uneven_batches(evidence: Evidence) -> Iterator[Finding]:
     """The ranks have different numbers of batches in a loop that makes collectives."""
     divergence = _divergence(evidence)
     for view in evidence.loaders if not evidence.of(Joined) else ():
-        counts = _batches_by_rank(evidence, view)
+        counts = _batches_by_rank(view)
         passes = [epoch for epoch in evidence.about(view, Epoch) if epoch.loop is not None]
         epoch = next((epoch for epoch in passes if epoch.has_collectives), None)
         if epoch is None or len(set(counts.values())) < 2:
@@ -244,4 +243,4 @@ def collective_mismatch(evidence: Evidence) -> Iterator[Finding]:
 
 def _where(stack: list[Frame]) -> str:
     place = innermost_user_frame(stack)
-    return stack[-1].function + (f" at {place_text(place)}" if place else "")
+    return stack[-1].function + at(place)

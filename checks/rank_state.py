@@ -1,4 +1,4 @@
-"""State that should be the same on all ranks, or in all workers, and is not."""
+"""State that should be the same on all ranks, and is not."""
 
 from __future__ import annotations
 
@@ -9,45 +9,22 @@ from ddpdoctor.evidence.rehearsal import (
     UNKNOWN,
     AveragesWeights,
     Collective,
-    FileUse,
     Joined,
-    StaleState,
     Unused,
     Weights,
     Wrapped,
 )
-from ddpdoctor.evidence.units import counted, numbered
+from ddpdoctor.evidence.units import counted
 from ddpdoctor.evidence.view import Evidence
 from ddpdoctor.finding import Finding, Fix, Severity, check
-from ddpdoctor.paths import place_text, shown
 
-from .common import grouped, listed
+from .common import grouped, listed, some
 
 # A collective with up to this many elements is taken for metrics. A larger one may pass
 # activations or gradients between the parts of a model that is split among the ranks.
 _STATISTICS = 16
 _PASSING_OPTIMIZERS = 3
 _CALL_THE_WRAPPER = "Call the DistributedDataParallel wrapper, not its .module, to train."
-
-
-@check("stale-worker-state")
-def stale_worker_state(evidence: Evidence) -> Iterator[Finding]:
-    """The script changes the dataset between epochs, and persistent workers keep their old copy."""
-    for view in evidence.loaders:
-        for change in evidence.about(view, StaleState)[:1]:
-            yield Finding(
-                "error",
-                f"the persistent workers of {view.name} do not see the change to {change.path}",
-                change.place or view.facts.place,
-                Fix(
-                    "They got their copies in the first epoch. Pass persistent_workers=False, or "
-                    "keep the value in shared memory and change it in place.",
-                    f"{change.path} = torch.tensor(0).share_memory_()\n{change.path}.fill_(value)",
-                ),
-                [("value", f"{change.new} in the script, but still {change.old} in the workers")],
-                {"path": change.path, "in_script": change.new, "in_workers": change.old},
-                loader=view.name,
-            )
 
 
 def _differing(first: Weights, second: Weights) -> list[int]:
@@ -169,54 +146,14 @@ def ranks_diverge(evidence: Evidence) -> Iterator[Finding]:
         rows = sorted(_differing(ours, theirs), key=lambda row: "buffer" in ours.roles[row])
         severity, advice = _cause(evidence, ours, theirs, rows[0])
         names = [ours.names[row] for row in rows]
-        more = [f"{len(names) - 2} more"] * (len(names) > 2)
         yield Finding(
             severity,
-            f"the ranks' copies of {listed([*names[:2], *more])} drift apart",
+            f"the ranks' copies of {some(names, 2)} drift apart",
             ours.place,
             Fix(advice),
             [("seen", f"ranks {ours.rank} and {theirs.rank} differ after step {ours.step}")],
             {"names": names[:200], "step": ours.step},
         )
-
-
-@check("rank-write-race")
-def rank_write_race(evidence: Evidence) -> Iterator[Finding]:
-    """Several ranks write one file, or one reads it while another writes, with no collective in
-    between and no file lock."""
-    # With one rank on each node, the file may be on each node's own disk.
-    is_apart = evidence.names_nodes and evidence.ranks_per_node == 1
-    severity: Severity = "note" if is_apart else "warning"
-    exposed = (use for use in evidence.of(FileUse) if not use.is_atomic)
-    uses = grouped(exposed, lambda use: (use.path, use.script_stage, use.synchronised))
-    for (path, *_), together in uses.items() if evidence.of(Collective) else ():
-        writers = {use.rank: use for use in together if use.is_write}
-        readers = [use for use in together if not use.is_write and use.rank not in writers]
-        first = next(iter(writers.values()), None)
-        if first is not None and len(writers) > 1:
-            yield Finding(
-                severity,
-                f"{numbered('rank', writers)} write {shown(path)} at the same time",
-                first.place,
-                Fix(
-                    "Write it from one rank, or put the rank into its name.",
-                    "if dist.get_rank() == 0:\n    ...\ndist.barrier()",
-                ),
-                [("effect", "their writes interleave now and then, and the file is damaged")],
-                {"file": shown(path), "ranks": sorted(writers)},
-                cause=str(first.place or path),
-            )
-        elif first is not None and readers:
-            yield Finding(
-                "warning",
-                f"rank {readers[0].rank} reads {shown(path)} while rank {first.rank} writes it",
-                readers[0].place,
-                Fix("Call dist.barrier() between the write and the read."),
-                [("written", f"at {place_text(first.place)}")] if first.place else [],
-                {"file": shown(path)},
-                cause=str(readers[0].place or path),
-                explains=[c.id for c in evidence.crashes if c.failure.place == readers[0].place],
-            )
 
 
 # From about this many samples on, batch norm loses little to noise.

@@ -9,7 +9,7 @@ from ddpdoctor.evidence.messages import abridged
 from ddpdoctor.evidence.rehearsal import Stepped
 from ddpdoctor.evidence.view import Evidence
 from ddpdoctor.finding import Finding, Fix
-from ddpdoctor.paths import place_text
+from ddpdoctor.paths import at
 
 from .common import cause_of, failure_evidence, message_text, stack_details
 from .known_errors import with_cause
@@ -22,7 +22,7 @@ def _of_crash(evidence: Evidence, crash: Crash) -> Finding:
     details = [("error", crash.complaint or message_text(failure))]
     details.append(("seen", f"as rank {crash.rank} of {size}, with made-up peers"))
     if answer is not None:
-        where = f" at {place_text(answer.place)}" if answer.place else ""
+        where = at(answer.place)
         details.append(("but", f"the other ranks' part in {answer.kind}{where} was made up"))
     headline = abridged(crash.complaint or failure.headline, 100)
     finding = Finding(

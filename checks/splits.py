@@ -12,7 +12,7 @@ from ddpdoctor.evidence.view import Evidence, LoaderView
 from ddpdoctor.finding import Finding, Fix, Severity, check
 from ddpdoctor.paths import shown
 
-from .common import grouped, listed
+from .common import grouped, some
 from .sample_findings import entry_of
 
 # Up to so many times what chance gives is put down to it.
@@ -155,11 +155,8 @@ def _renumbered(
     ]
     details = [("such as", "\n".join(examples)), ("seen in", basis)]
     for owner, names in ((trained, theirs.keys() - ours), (view, ours.keys() - theirs)):
-        more = [f"{len(names) - _EXAMPLES:,} more"] * (len(names) > _EXAMPLES)
         if names:
-            details.append(
-                ("lacking", f"only {owner.name} has {listed([*sorted(names)[:_EXAMPLES], *more])}")
-            )
+            details.append(("lacking", f"only {owner.name} has {some(sorted(names), _EXAMPLES)}"))
     return Finding(
         severity,
         f"{view.name} numbers {len(differing):,} of its {len(ours):,} classes "

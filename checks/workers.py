@@ -96,7 +96,7 @@ def collate_error(evidence: Evidence) -> Iterator[Finding]:
             results,
             title,
             failure.place,
-            _collate_fix(view, differing[0] if differing else None, failure),
+            _collate_fix(view, differing[0] if differing else None),
             details + (stack_details(failure.frames) if failure.place else []),
             evidence={
                 **failure_evidence(failure),
@@ -136,7 +136,7 @@ def _field_evidence(field: FieldShapes) -> dict[str, object]:
     }
 
 
-def _collate_fix(view: LoaderView, field: FieldShapes | None, failure: Failure) -> Fix:
+def _collate_fix(view: LoaderView, field: FieldShapes | None) -> Fix:
     if field is None and view.facts.default_collate:
         return Fix(
             "The default collate function takes tensors, arrays, numbers, strings, and dicts or "

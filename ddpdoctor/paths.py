@@ -1,12 +1,9 @@
-"""Paths and source lines as a report shows them, and writing a file safely."""
+"""Paths and source lines as a report shows them."""
 
 from __future__ import annotations
 
-import contextlib
 import linecache
 import os
-import shutil
-from pathlib import Path
 
 from . import origin
 from .evidence.base import Frame
@@ -24,23 +21,14 @@ def place_text(place: Frame) -> str:
     return f"{shown(file)}:{place.line}"
 
 
+def at(place: Frame | None) -> str:
+    """To end a phrase with, if the place is known."""
+    return f" at {place_text(place)}" if place else ""
+
+
 def source_line(place: Frame | None) -> str:
     return origin.line_at(place, _line_on_disk) if place else ""
 
 
 def _line_on_disk(place: Frame) -> str:
     return linecache.getline(place.file, place.line).strip()
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """A kill at any moment leaves the old file or the new one. Links and permissions are kept."""
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_bytes(content)
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()

@@ -18,7 +18,7 @@ from .reporting import Reporting
 
 if TYPE_CHECKING:
     from ..protocol.plan import Command
-    from .examine import Settings
+    from .planning import Settings
 
 # What we do not know may be the script's, and gets a message that says where it belongs.
 _PASS_UNKNOWN = {"ignore_unknown_options": True}
@@ -342,13 +342,13 @@ def report(
 
 
 def _settings(context: typer.Context, *own: str) -> tuple[Settings, Reporting]:
-    from . import examine  # not needed for --help
+    from . import examine, planning  # not needed for --help
 
     known = [name for parameter in context.command.params for name in parameter.opts]
     examine.reject_stray_options(context.params["words"] or (), known)
     parameters = {name: value for name, value in context.params.items() if name not in own}
     reporting = Reporting.take_from(parameters)
-    return examine.Settings(**parameters), reporting
+    return planning.Settings(**parameters), reporting
 
 
 def _give_head_start(context: typer.Context) -> None:

@@ -14,17 +14,19 @@ from pathlib import Path
 from .. import diagnosis
 from ..errors import WrongUse
 from ..evidence.units import counted
-from ..paths import shown, write_atomically
+from ..paths import shown
 from ..protocol.plan import Command
 from ..repair import patches
 from ..repair.proof import Cure, Files, Outcome, Prover
 from ..report.text import harmless
+from ..writing import write_atomically
 from . import examine, output
+from .planning import Settings
 from .progress import Display
 from .reporting import Reporting
 
 
-def run(command: Command, apply: bool, settings: examine.Settings, reporting: Reporting) -> int:
+def run(command: Command, apply: bool, settings: Settings, reporting: Reporting) -> int:
     job = examine.prepare(command, settings, reporting)
     job.plan.is_seeded = True
     with Display(output.console(stderr=True), job.target.label, settings.verbose) as display:

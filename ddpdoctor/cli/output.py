@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.text import Text
 
 from ..errors import WrongUse
-from ..paths import write_atomically
 from ..report.text import harmless
+from ..writing import write_atomically
 
 STDOUT = "-"
 

@@ -239,13 +239,18 @@ class JobEnded(ScriptRecord):
     """The last record of an attempt, with the end of its output and the paths that it wrote."""
 
     how: Ending
-    status: int | None
-    output: str
-    diverted: list[str]
+    status: int | None = None
+    output: str = ""
+    diverted: list[str] = field(default_factory=list)
     # The places that were really written.
     written: list[str] = field(default_factory=list)
     # The script's line, where the runner gave up waiting for it.
     place: Frame | None = None
+
+    @property
+    def is_orderly(self) -> bool:
+        """It exited, or got as far as the command lets it. It may have crashed on the way."""
+        return self.how in ("exited", "done")
 
 
 @dataclass

@@ -18,6 +18,7 @@ Stage = Literal[
 ]  # fmt: skip
 # Who chose a loader's start method.
 MethodSource = Literal["default", "multiprocessing_context", "set_start_method", "parent"]
+START_METHODS = ("fork", "spawn", "forkserver")
 # However slow the machine, a rank's stream is read this far in search of its end, or the run says
 # that it was not. Either number will do.
 STREAM_BATCHES, STREAM_SAMPLES = 300, 5000

@@ -140,6 +140,11 @@ class Plan(Value):
         return self.command == "rehearse" or bool(self.awaited_datasets) or self.runs_stages_through
 
 
+def scan_of(loader: str) -> str:
+    """Its scan's key in `Plan.settled`."""
+    return f"scan-{loader}"
+
+
 class RunFolder:
     """The scratch folder of one attempt."""
 

@@ -42,7 +42,7 @@ def _captured(source: Source, node: cst.CSTNode) -> list[str]:
     return list(names)
 
 
-def _with_leading(parameters: cst.Parameters, names: list[str], source: Source) -> cst.Parameters:
+def _with_leading(parameters: cst.Parameters, names: list[str]) -> cst.Parameters:
     defaults = [p.default for p in (*parameters.params, *parameters.kwonly_params) if p.default]
     used = {name.value for default in defaults for name in descendants(default, cst.Name)}
     if used & set(names) or (names and parameters.posonly_params):
@@ -67,7 +67,7 @@ def lift_lambda(source: Source, line: int, path: str) -> None:
         if node in source.shared:
             continue
         captured = _captured(source, node)
-        parameters = _with_leading(node.params, captured, source)
+        parameters = _with_leading(node.params, captured)
         source.shared[node] = name = source.fresh_name(_NAMES.get(path, "transform"))
         is_multiline = "\n" in source.code(node.body) and not node.body.lpar
         is_bracketed = isinstance(node.body, (cst.Call, cst.List, cst.Dict, cst.ListComp))
@@ -100,7 +100,7 @@ def lift_definition(source: Source, line: int) -> None:
         raise NoSafePatch(f"the class uses {', '.join(captured)} of the function around it")
     lifted = node
     if isinstance(node, cst.FunctionDef):
-        lifted = node.with_changes(params=_with_leading(node.params, captured, source))
+        lifted = node.with_changes(params=_with_leading(node.params, captured))
     source.shared[node] = new_name = (
         source.fresh_name(f"{name}_at_top") if captured or has_namesake else name
     )

@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ..evidence.loaders import START_METHODS
 from ..evidence.units import counted, numbered
 from ..finding import SEVERITIES, Cell, Finding, LoaderSummary, Report
-from ..paths import place_text
+from ..paths import at, place_text
 from . import bad_list
 
 _SAMPLES_SHOWN = 6
 _REFUSALS_SHOWN = 10
-_METHODS = ("fork", "spawn", "forkserver")
 
 
 def outcome(report: Report) -> tuple[str, str]:
@@ -77,7 +77,7 @@ def loader_text(loader: LoaderSummary) -> str:
     facts = [loader.dataset]
     facts += [counted(loader.length, "sample")] if loader.length is not None else []
     facts += [f"batches of {loader.batch_size}"] if loader.batch_size else []
-    where = f" at {place_text(loader.place)}" if loader.place else ""
+    where = at(loader.place)
     return f"{loader.name}{where} ({', '.join(facts)})"
 
 
@@ -90,7 +90,7 @@ def matrix(loader: LoaderSummary) -> tuple[list[int], list[tuple[str, list[Cell 
     """The worker counts, and a row for each start method."""
     counts = sorted({cell.num_workers for cell in loader.matrix})
     cells = {(cell.start_method, cell.num_workers): cell for cell in loader.matrix}
-    methods = [m for m in _METHODS if any(m == method for method, _ in cells)] or [
+    methods = [m for m in START_METHODS if any(m == method for method, _ in cells)] or [
         loader.start_method
     ]
     # With no workers the start method plays no part: one trial serves all rows.

@@ -186,5 +186,5 @@ def sample(pid: int, seconds: float) -> Evidence:
     for entry in watched:
         with contextlib.suppress(psutil.Error):  # it has ended, so it does not hang
             records.append(entry.result())
-    end = JobEnded("done", None, "", [])
+    end = JobEnded("done")
     return Evidence("attach", f"process {pid}", [machine.describe(), *records, end])

@@ -57,6 +57,10 @@ class Attempt:
         return Attempt([*self.of(ScriptRecord)], self.end, self.seconds)
 
     @property
+    def is_whole(self) -> bool:
+        return self.end.is_orderly and not self.crash
+
+    @property
     def is_cut_off(self) -> bool:
         return self.end.how in ("interrupted", "timeout", "memory", "diverged")
 

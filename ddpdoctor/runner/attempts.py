@@ -11,9 +11,9 @@ from ..evidence.base import Record, ScriptRecord
 from ..evidence.full_size import TooLarge
 from ..evidence.loaders import TrialEnded
 from ..evidence.scan import ScanEnded
-from ..protocol.plan import Plan, RunFolder
+from ..protocol.plan import Plan, RunFolder, scan_of
 from . import attempt, attribution, real_size
-from .attempt import Attempt, Observer
+from .attempt import Attempt, Observer, R
 from .kept_files import KeptFiles
 from .target import Target
 
@@ -73,7 +73,10 @@ class Attempts:
         self._kept += [r for r in earlier.records if not isinstance(r, ScriptRecord)]
         settled = self._plan.settled
         settled.update({result.trial.id: result.outcome for result in earlier.of(TrialEnded)})
-        settled.update({f"scan-{scan.loader}": "ok" for scan in earlier.of(ScanEnded)})
+        settled.update({scan_of(scan.loader): "ok" for scan in earlier.of(ScanEnded)})
+
+    def _so_far(self, last: Attempt, kind: type[R]) -> list[R]:
+        return [record for record in [*self._kept, *last.records] if isinstance(record, kind)]
 
     def _take_in(self, result: Attempt, plan: Plan) -> None:
         attribution.attribute_crash(result, plan)

@@ -6,7 +6,6 @@ import contextlib
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 from ..errors import WrongUse
 from ..evidence.base import Record
@@ -14,9 +13,8 @@ from ..evidence.job import JobEnded
 from ..evidence.survey import Surveyed, Tools
 from ..evidence.view import Evidence
 from ..protocol.log import Reader
-from . import machine, stacks
+from . import PACKAGE, machine, stacks
 
-_PACKAGE = Path(__file__).parents[1]
 # Loads the package by its path, as the job's interpreter need not have it installed.
 _START = """\
 import importlib, importlib.util as u, sys
@@ -32,7 +30,7 @@ def survey(python: str, seconds: float) -> Evidence:
     """`seconds` is how long other ranks, and the all-reduce, are waited for."""
     with tempfile.TemporaryDirectory(prefix="ddpdoctor-") as folder:
         log = f"{folder}/evidence.jsonl"
-        command = [python, "-B", "-c", _START, log, str(seconds), str(_PACKAGE / "__init__.py")]
+        command = [python, "-B", "-c", _START, log, str(seconds), str(PACKAGE / "__init__.py")]
         try:
             done = subprocess.run(
                 command,
@@ -43,7 +41,7 @@ def survey(python: str, seconds: float) -> Evidence:
             )
             end = JobEnded("exited", done.returncode, done.stdout.decode(errors="replace"), [])
         except subprocess.TimeoutExpired:
-            end = JobEnded("timeout", None, "", [])
+            end = JobEnded("timeout")
         with contextlib.closing(Reader(log)) as reader:
             records: list[Record] = reader.read_new()
     if not any(isinstance(record, Surveyed) for record in records):

@@ -18,7 +18,7 @@ from ..paths import place_text
 from . import attribution, made_up_values, real_size
 from .attempt import Attempt
 from .fitting import Fitting
-from .machine import guard_obstacle
+from .guard.readiness import guard_obstacle
 
 # What a confirming attempt may spend in loops that were cut short before.
 _CONFIRMING_SECONDS = 60.0
@@ -33,7 +33,7 @@ class Examination(Fitting):
         last = self._through_the_stages(self._fit(self._first_attempt()))
         last = self._with_other_values(self._without_stand_in(self._confirm(self._complete(last))))
         self._reject_wrong_use(last)
-        self._follow_up(last, machine)
+        self._follow_up(last)
         self._with_same_hashes(last)
         if self._observer.interrupted:  # it may have been in a further run
             last.end.how = "interrupted"
@@ -52,16 +52,16 @@ class Examination(Fitting):
         records = [
             machine,
             NotExamined("the job", why, blocking=True),
-            JobEnded("not-run", None, "", []),
+            JobEnded("not-run"),
         ]
         return Evidence(self._plan.command, self._target.label, records)
 
     def _first_attempt(self) -> Attempt:
         return self._attempt()
 
-    def _follow_up(self, last: Attempt, machine: Machine) -> None:
+    def _follow_up(self, last: Attempt) -> None:
         """Once the last attempt is settled."""
-        loaders = self._loaders(last)
+        loaders = self._so_far(last, Loader)
         is_starved = any(0 in (facts.real_batches or ()) for facts in loaders)
         if is_starved and real_size.is_shrunk(last) and self._can_retry(last):
             self._observer.on_retry("building its loaders at the real job's size")
@@ -71,7 +71,7 @@ class Examination(Fitting):
 
     def _with_same_hashes(self, last: Attempt) -> None:
         """Ranks may hold other samples on purpose. They do not if one hash seed ends that."""
-        seen = [r for r in [*self._kept, *last.records] if isinstance(r, Inspected) and r.hashing]
+        seen = [r for r in self._so_far(last, Inspected) if r.hashing]
         if self._can_retry(last) and any(
             ours.loader == theirs.loader and ours.differing_fields(theirs)
             for ours, theirs in combinations(seen, 2)
@@ -83,9 +83,6 @@ class Examination(Fitting):
             variables = (*self._target.variables, ("PYTHONHASHSEED", "0"))
             result = self._side_attempt(plan, replace(self._target, variables=variables))
             last.records.append(SideRun("same-hashes", [*result.of(Inspected)]))
-
-    def _loaders(self, last: Attempt) -> list[Loader]:
-        return [record for record in [*self._kept, *last.records] if isinstance(record, Loader)]
 
     def _through_the_stages(self, last: Attempt) -> Attempt:
         """What fails after a stopped program may only lack what that would have written."""
@@ -100,7 +97,7 @@ class Examination(Fitting):
             deadline = self._deadline(last.seconds + _STAGES_SECONDS)
             why = "a later command fails; letting the programs before it train"
             again = self._attempt(why, runs_stages_through=True, deadline=deadline)
-            if again.end.how in ("done", "exited"):
+            if again.end.is_orderly:
                 self._plan.runs_stages_through = True
                 return again
         why = "it fails after an earlier program was stopped, and may need what that writes"
@@ -113,9 +110,9 @@ class Examination(Fitting):
         """A trial may take the script's process with it; start it again for what is left."""
         while self._can_retry(last):
             before = (len(self._plan.settled), len(self._plan.examine_when_built))
-            taken = {r.key for r in [*self._kept, *last.records] if isinstance(r, LoaderTaken)}
+            taken = {r.key for r in self._so_far(last, LoaderTaken)}
             untaken = [r.key for r in last.of(LoaderBuilt) if r.key not in taken]
-            results = [r for r in [*self._kept, *last.records] if isinstance(r, TrialEnded)]
+            results = self._so_far(last, TrialEnded)
             ended = {result.trial.id for result in results}
             has_trials_left = any(
                 trial.id not in ended for loader in last.of(Loader) for trial in loader.trials
@@ -141,8 +138,7 @@ class Examination(Fitting):
         """What failed after we fed or shortened a loop must fail with the real loader too."""
         crash = last.crash
         doubtful_crash = crash is not None and crash.may_come_from("replay")
-        ended = (r for r in [*self._kept, *last.records] if isinstance(r, TrialEnded))
-        results = {result.trial.id: result for result in ended}.values()
+        results = {result.trial.id: result for result in self._so_far(last, TrialEnded)}.values()
         doubtful = [r for r in results if r.after_cut and r.failure and not r.culprits]
         # A worker imports the script afresh, whatever became of its loops.
         doubtful = [r for r in doubtful if r.stage != "import" or r.trial.as_configured]

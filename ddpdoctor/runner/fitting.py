@@ -143,7 +143,7 @@ class Fitting(Attempts):
         got_further = len(large.of(Stepped)) > len(small.of(Stepped)) or bool(
             not small.of(Stepped) and len(large.of(LoaderBuilt)) > len(small.of(LoaderBuilt))
         )
-        if not got_further and (other or large.end.how not in ("done", "exited")):
+        if not got_further and (other or not large.end.is_orderly):
             if large.is_cut_off and not real_size.may_need_real_peers(small, self._plan.trains):
                 why = "it failed on two ranks, and the run at its real size did not finish"
                 crash.failure.attribution = Attribution("world-size", "guessed", why)

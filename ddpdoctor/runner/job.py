@@ -10,24 +10,23 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import psutil
 
 from ..errors import WrongUse
 from ..evidence.messages import without_colours
-from . import machine
+from . import PACKAGE
+from .guard.readiness import guard_obstacle
 
 _STOPPING_SECONDS = 2.0
 _TAIL_BYTES = 64 << 10
-_PACKAGE_PARENT = Path(__file__).parents[2]
 _waiting_keepers: list[subprocess.Popen[bytes]] = []
 
 
 def _start_keeper() -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         [sys.executable, "-B", "-m", f"{__package__}.keeper"],
-        cwd=_PACKAGE_PARENT,  # not the user's folder, whose modules could shadow ours
+        cwd=PACKAGE.parent,  # not the user's folder, whose modules could shadow ours
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -40,7 +39,7 @@ def _start_keeper() -> subprocess.Popen[bytes]:
 def head_start() -> Iterator[None]:
     """The first job's keeper loads, and the guard is tried, while the caller prepares the run."""
     _waiting_keepers.append(_start_keeper())
-    trial = threading.Thread(target=machine.guard_obstacle)
+    trial = threading.Thread(target=guard_obstacle)
     trial.start()
     try:
         yield

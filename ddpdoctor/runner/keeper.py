@@ -15,7 +15,6 @@ import json
 import os
 import resource
 import select
-import shutil
 import signal
 import sys
 import time
@@ -25,6 +24,7 @@ from typing import Any, NoReturn
 import psutil
 
 from ..evidence.base import decode
+from ..protocol.leftovers import remove_folder
 from ..protocol.plan import Plan, RunFolder
 from .guard import landlock, seccomp
 from .guard.judge import Guard
@@ -127,7 +127,7 @@ def main() -> None:
     except OSError as error:
         _tell(error=str(error))
     finally:
-        remove(orders["folder"])
+        remove_folder(orders["folder"])
 
 
 def _wake(pid: int) -> None:
@@ -156,15 +156,6 @@ def _end_descendants() -> None:
             while os.waitpid(-1, ALL_THREADS | os.WNOHANG)[0]:
                 pass
             time.sleep(0.005)
-
-
-def remove(folder: str) -> None:
-    for parent, folders, _ in os.walk(folder):
-        for path in (os.path.join(parent, name) for name in folders):
-            if not os.path.islink(path):
-                with contextlib.suppress(OSError):
-                    os.chmod(path, 0o700)
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from pathlib import Path
 from ..evidence.base import Record
 from ..evidence.rehearsal import FileUse
 from ..protocol.journal import Journal, entry
+from ..protocol.leftovers import remove_folder
 from ..protocol.plan import RunFolder
-from . import keeper
 
 # Larger files that are no checkpoints are shared. They are data, which a job writes once.
 _SMALL_BYTES = 1 << 20
@@ -52,20 +52,20 @@ class KeptFiles:
                 is_plain = stat.S_ISREG(status.st_mode) and os.access(source, os.R_OK)
                 (_copy if may_change and is_plain and has_room else os.link)(source, target)
 
-        keeper.remove(other.layer)
+        remove_folder(other.layer)
         shutil.copytree(self.folder.layer, other.layer, symlinks=True, copy_function=copy)
         Path(other.journal).write_bytes(b"".join(entries))
 
     def as_of(self, time: float) -> KeptFiles | None:
         """A copy, while the job goes on to change them. None if there can be none."""
         midway = self.folder.midway
-        keeper.remove(midway.root)
+        remove_folder(midway.root)
         with contextlib.suppress(OSError):
             if self._has_room():
                 os.mkdir(midway.root)
                 self.copy_to(midway)
                 return KeptFiles(midway, self.saves, time)
-        keeper.remove(midway.root)
+        remove_folder(midway.root)
         return None
 
     def _in_layer(self) -> set[str]:

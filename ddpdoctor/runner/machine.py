@@ -6,20 +6,16 @@ import functools
 import math
 import os
 import subprocess
-import sys
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 from ..evidence.job import Machine
-from .guard import landlock
+from .guard.readiness import guard_in_force
 
 _SHM = "/dev/shm"
-_PACKAGE_PARENT = Path(__file__).parents[2]
-_TRIAL_SECONDS = 60
-_trying_guard = threading.Lock()
+_QUERY_SECONDS = 60
 
 
 def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
@@ -93,36 +89,11 @@ def gpu_memory() -> int | None:
     """Of the smallest NVIDIA GPU here, if there is one."""
     query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     try:
-        answer = subprocess.run(query, capture_output=True, text=True, timeout=_TRIAL_SECONDS)
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=_QUERY_SECONDS)
     except (OSError, subprocess.TimeoutExpired):
         return None
     sizes = [int(word) << 20 for word in answer.stdout.split() if word.isdigit()]
     return min(sizes) if sizes and not answer.returncode else None
-
-
-def guard_obstacle() -> str:
-    """Why the guard cannot work here; empty if it can. Another thread may be finding out."""
-    with _trying_guard:
-        return _try_guard()
-
-
-@functools.cache
-def _try_guard() -> str:
-    trial = [sys.executable, "-B", "-m", f"{__package__}.guard.trial"]
-    try:
-        done = subprocess.run(
-            trial, cwd=_PACKAGE_PARENT, capture_output=True, text=True, timeout=_TRIAL_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        return "a traced process hangs"
-    return f"its trial ended with {done.returncode}" if done.returncode else done.stdout.strip()
-
-
-def guard_in_force() -> str:
-    if obstacle := guard_obstacle():
-        return f"none, so no job is run ({obstacle})"
-    backstop = "and Landlock" if landlock.is_usable() else "(this kernel has no Landlock)"
-    return f"scratch layer {backstop}"
 
 
 def describe() -> Machine:

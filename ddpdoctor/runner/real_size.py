@@ -37,8 +37,7 @@ def _has_counted(attempt: Attempt) -> bool:
 
 def has_left_at_once(attempt: Attempt) -> bool:
     """Some scripts count their devices, and leave without an error if there are too few."""
-    has_ended = attempt.end.how in ("exited", "done") and not attempt.crash
-    return _has_counted(attempt) and has_ended and not has_begun(attempt)
+    return _has_counted(attempt) and attempt.is_whole and not has_begun(attempt)
 
 
 def has_taken_devices(attempt: Attempt) -> bool:

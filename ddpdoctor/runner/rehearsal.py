@@ -18,12 +18,12 @@ from ..evidence.full_size import (
 from ..evidence.job import (
     AnswerMadeUp,
     Launched,
-    Machine,
     NotExamined,
     PeersMadeUp,
     Rendezvous,
     StageReleased,
 )
+from ..evidence.loaders import Loader
 from ..evidence.rehearsal import SideRun, Stepped, WantsLauncher
 from ..protocol.plan import Plan
 from ..protocol.seat import DEFAULT_RANKS
@@ -112,7 +112,7 @@ class Rehearsal(Resuming):
         devices = plan.accelerator, plan.needs_stand_in, plan.devices
         return devices, plan.shows_kernels, plan.at_real_size
 
-    def _follow_up(self, last: Attempt, machine: Machine) -> None:
+    def _follow_up(self, last: Attempt) -> None:
         at_real_size = self._add_real_size(last)
         has_time = not self._observer.interrupted and last.end.how != "timeout"
         if has_time and not last.crash and self._needs_forecast(last, at_real_size):
@@ -128,7 +128,7 @@ class Rehearsal(Resuming):
         if has_time and (result is None or result.end.how == "timeout"):
             result = self._as_of_real_size(2 * last.seconds + _RETRY_SECONDS)
         if result is not None:
-            real_size.correct_shares(self._loaders(last), result)
+            real_size.correct_shares(self._so_far(last, Loader), result)
             last.records.append(SideRun("real-size", result.records))
         return result
 
@@ -150,9 +150,8 @@ class Rehearsal(Resuming):
         plan.makes_up_peers = plan.at_real_size = real_size.is_shrunk(last)
         plan.deadline = self._deadline(2 * last.seconds + _RETRY_SECONDS)
         result = self._side_attempt(plan, self._target)
-        is_whole = result.end.how in ("exited", "done") and not result.crash
         measured: list[Record] = [*result.of(MemoryPeak), *result.of(MemoryKept)]
-        return SideRun("forecast", measured if is_whole else [])
+        return SideRun("forecast", measured if result.is_whole else [])
 
     def _as_of_real_size(self, seconds: float) -> Attempt:
         plan = replace(self._plan, side_run="real-size", makes_up_peers=True, second_rank=0)

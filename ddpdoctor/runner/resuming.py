@@ -107,10 +107,9 @@ class Resuming(Examination):
         if result.is_to_restart_shape_only:
             return
         result.records += checkpoints.kept_by(result, folder)
-        is_whole = result.end.how in ("exited", "done") and not result.crash
         saves = [use for use in result.of(FileUse) if use.is_save]
         has_agreed = CollectiveMatcher(result.records).divergence is None
-        if not (is_whole and saves and has_agreed) or result.of(PeersMadeUp):
+        if not (result.is_whole and saves and has_agreed) or result.of(PeersMadeUp):
             return
         # A save that goes on beside the training may have been half done.
         midway = None if any(use.is_in_background for use in saves) else result.midway

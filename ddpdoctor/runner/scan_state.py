@@ -13,8 +13,8 @@ from typing import Any
 
 from ..errors import WrongUse
 from ..evidence.scan import ScanSnapshot
-from ..paths import write_atomically
 from ..protocol.plan import Plan
+from ..writing import write_atomically
 from .target import Target
 
 FORMAT = 1

@@ -12,7 +12,7 @@ from ..evidence.measures import Inventory
 from ..evidence.scan import BadSample, FailedInUse, IdleDataset, Oddity, ScanEnded, ScanProgress
 from ..evidence.splits import Fingerprinted
 from ..evidence.view import Evidence
-from ..protocol.plan import Plan, RunFolder
+from ..protocol.plan import Plan, RunFolder, scan_of
 from . import dealing, overlap
 from .attempt import Attempt, Observer
 from .examination import Examination
@@ -50,8 +50,8 @@ class Scan(Examination):
             last = self._attempt("it did not get to a training step; scanning without the model")
         return super()._complete(last)
 
-    def _follow_up(self, last: Attempt, machine: Machine) -> None:
-        evidence = Evidence("scan-dataset", "", [machine, *self._kept, *last.records])
+    def _follow_up(self, last: Attempt) -> None:
+        evidence = Evidence("scan-dataset", "", [self._machine, *self._kept, *last.records])
         unset = {v.facts.key: v.facts.name for v in evidence.loaders if evidence.is_not_set_up(v)}
         awaited = [*unset.values(), *(idle.name for idle in last.of(IdleDataset))]
         met = [view.facts for view in evidence.loaders]
@@ -61,7 +61,7 @@ class Scan(Examination):
         is_broken = any(b.kind in _FATAL for view in others for b in evidence.bad_samples(view))
         if not awaited or is_broken or last.crash or not self._can_retry(last):
             return
-        self._plan.settled.update({f"scan-{view.facts.key}": "ok" for view in others})
+        self._plan.settled.update({scan_of(view.facts.key): "ok" for view in others})
         self._plan.settled.update({r.trial.id: r.outcome for v in others for r in v.results})
         again = self._attempt(
             f"letting the job train, to see what becomes of {awaited[0]}", awaited_datasets=awaited

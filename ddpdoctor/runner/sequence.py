@@ -50,6 +50,6 @@ def run(
         met = seen.loaders if seen else []
         scan_plan.working_loaders = [view.facts.key for view in met if _has_worked(view)]
         examine(Scan(target, scan_plan, observer, [view.facts for view in met]), "scan-dataset")
-    end = JobEnded("interrupted" if observer.interrupted else "done", None, "", [])
+    end = JobEnded("interrupted" if observer.interrupted else "done")
     records: list[Record] = [machine, *parts, end]
     return Evidence("all", target.label, records)

@@ -13,14 +13,14 @@ from pathlib import Path
 from ..errors import WrongUse
 from ..evidence.base import encode
 from ..protocol.journal import entry
+from ..protocol.leftovers import remove_folder
 from ..protocol.plan import DEVICE_LISTS, Plan, RunFolder
-from . import batch, caches, keeper
+from . import PACKAGE, batch, caches
 from .guard.denials import RESERVE_BYTES
 from .guard.wrappers import TASK_LAUNCHERS
 from .target import Target
 
-_PACKAGE = Path(__file__).parents[1]
-_SITECUSTOMIZE = _PACKAGE / "probe" / "sitecustomize.py"
+_SITECUSTOMIZE = PACKAGE / "probe" / "sitecustomize.py"
 # The guard makes the job's Unix sockets in there, and their names may have 107 bytes.
 _LONGEST_TEMP_PATH = 45
 _AMPLE_BYTES = 256 << 20
@@ -43,7 +43,7 @@ def create(plan: Plan, target: Target) -> Iterator[tuple[RunFolder, dict[str, st
     try:
         yield folder, _fill(folder, plan, target)
     finally:
-        keeper.remove(folder.root)
+        remove_folder(folder.root)
 
 
 def _fill(folder: RunFolder, plan: Plan, target: Target) -> dict[str, str]:
@@ -55,7 +55,7 @@ def _fill(folder: RunFolder, plan: Plan, target: Target) -> dict[str, str]:
     _write_shims(folder, plan.python, target)
     with open(folder.reserve, "wb") as reserve:
         os.posix_fallocate(reserve.fileno(), 0, RESERVE_BYTES)
-    source = _SITECUSTOMIZE.read_text().replace("PACKAGE = ''", f"PACKAGE = {str(_PACKAGE)!a}")
+    source = _SITECUSTOMIZE.read_text().replace("PACKAGE = ''", f"PACKAGE = {str(PACKAGE)!a}")
     Path(folder.boot, "sitecustomize.py").write_text(source)
     Path(folder.plan).write_bytes(encode(plan))
     return environment

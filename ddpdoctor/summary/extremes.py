@@ -9,7 +9,7 @@ from ..evidence.extremes import DealingBegan, DealingEnded, Dealt, DealtEnded, L
 from ..evidence.job import NotExamined
 from ..evidence.units import counted
 from ..evidence.view import Evidence, LoaderView
-from ..paths import place_text
+from ..paths import at
 
 _DEALT_SHOWN = 6
 _LIMITS_SHOWN = 8
@@ -50,7 +50,7 @@ def limits_of(evidence: Evidence, view: LoaderView) -> list[Limit]:
 
 def layer_text(limit: Limit) -> str:
     noun = {"index": "entries", "class": "classes", "length": "positions"}[limit.kind]
-    where = f" at {place_text(limit.place)}" if limit.place else ""
+    where = at(limit.place)
     return f"{limit.layer}{where}, with {limit.size:,} {noun}"
 
 

@@ -20,7 +20,7 @@ from ..evidence.full_size import (
 from ..evidence.job import Launched, NotExamined
 from ..evidence.units import counted, size_text
 from ..evidence.view import Evidence
-from ..paths import place_text, shown
+from ..paths import at, place_text, shown
 
 _PHASES = {"training": "in training", "validation": "in validation", "other": "outside the model"}
 _CHECKPOINTS_SHOWN = 4
@@ -123,7 +123,7 @@ def lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
         text += f"\n{parts_text(forecast.parts)}"
         text += f"\nwithout {' and '.join(peak.savers)}, which may save some" * bool(peak.savers)
         for kept in forecast.kept[:1]:
-            where = f" at {place_text(kept.place)}" if kept.place else ""
+            where = at(kept.place)
             text += f"\n{size_text(kept.per_turn)} more is kept with each turn{where}"
         yield "memory", text
     families = sorted(evidence.of(Checkpoints), key=lambda family: -family.total)
@@ -147,7 +147,7 @@ def gaps(evidence: Evidence) -> Iterator[NotExamined]:
             yield NotExamined("whether the job fits into --gpu-memory", why, blocking=True)
         for filling in evidence.of(DeviceFilling):
             if any(filling.total > limit.size for limit in limits):
-                where = f" at {place_text(filling.place)}" if filling.place else ""
+                where = at(filling.place)
                 what = f"whether the loop{where} fills the device"
                 rise = f"it holds {size_text(filling.per_turn)} more with each turn"
                 yield NotExamined(what, f"{rise}; {why}", blocking=True)

@@ -24,6 +24,8 @@ def lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
     elif finished:
         ranks = numbered("rank", finished)
         yield "real size", f"{ranks} of {size} ran up to two steps, with made-up peers"
+    elif is_unknown and not any(launch.can_take_real_size for launch in evidence.of(Launched)):
+        yield "real size", "unknown, as the script starts a rank for each device; give --world-size"
     elif is_unknown:
         yield "real size", "unknown; give the launch line, or --world-size"
 

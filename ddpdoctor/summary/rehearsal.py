@@ -1,4 +1,4 @@
-"""Say how far a rehearsal got: its steps, epochs and branches, and whether it resumed."""
+"""Say how far a rehearsal got: its steps, branches and collectives, and what it left open."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ..evidence.rehearsal import (
 )
 from ..evidence.units import counted
 from ..evidence.view import Evidence, LoaderView
-from ..paths import place_text
+from ..paths import at, place_text
 from . import learning, resuming
 
 _COLLECTIVES_SHOWN = 8
@@ -28,7 +28,7 @@ def call_text(call: Collective | None) -> str:
     if call is None:
         return "has ended"
     text = call.kind + (f" of {call.detail}" if call.detail else "")
-    text += f" at {place_text(call.place)}" if call.place else ""
+    text += at(call.place)
     return text + (f", while it handles {call.handling}" if call.handling else "")
 
 

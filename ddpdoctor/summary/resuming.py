@@ -102,7 +102,7 @@ def gaps(evidence: Evidence) -> Iterator[NotExamined]:
         )
     elif not evidence.side_run("resume"):
         saved = any(use.is_save for use in evidence.of(FileUse))
-        has_failed = saved or evidence.crashes or evidence.end.how not in ("exited", "done")
+        has_failed = saved or evidence.crashes or not evidence.end.is_orderly
         where = " outside the folders of --allow-write" * bool(evidence.end.written)
         why = "the run ended first" if has_failed else f"it wrote no checkpoint{where}"
         yield NotExamined("resuming", why, blocking=saved)

@@ -10,7 +10,7 @@ from ..evidence.base import innermost_user_frame
 from ..evidence.job import NotExamined
 from ..evidence.units import numbered
 from ..evidence.view import Evidence
-from ..paths import place_text
+from ..paths import at
 
 _BUSY_SHARE = 0.25
 _COLLECTIVE_FILES = ("/distributed/distributed_c10d.py", "/distributed/utils.py", "/rendezvous.py")
@@ -78,8 +78,7 @@ def _may_spin(evidence: Evidence, process: Sampled) -> bool:
 
 
 def _at(process: Sampled) -> str:
-    place = innermost_user_frame(process.stack)
-    return f" at {place_text(place)}" if place else ""
+    return at(innermost_user_frame(process.stack))
 
 
 def _in(process: Sampled) -> str:

@@ -12,7 +12,7 @@ from ddpdoctor.explain import pages
 from ddpdoctor.toml import tomllib
 
 ROOT = Path(__file__).parents[2]
-_SHARED = {"evidence", "errors", "paths", "finding"}
+_SHARED = {"evidence", "errors", "paths", "writing", "finding"}
 MAY_IMPORT = {
     "ddpdoctor/evidence": {"evidence"},
     "ddpdoctor/protocol": {"protocol", "evidence"},
@@ -20,6 +20,7 @@ MAY_IMPORT = {
     "ddpdoctor/runner": {"runner", "protocol", *_SHARED} - {"finding"},
     "ddpdoctor/report": {"report", "__version__", "verdict", *_SHARED},
     "ddpdoctor/explain": {"explain", "protocol", "decoding", "knowledge", "verdict", *_SHARED},
+    "ddpdoctor/summary": {"summary", *_SHARED},
     "ddpdoctor/repair": {"repair", *_SHARED},
     "checks": {"summary", "report", "toml", "knowledge", *_SHARED},
 }

@@ -174,6 +174,11 @@ def stored_at(held: Held) -> Store | None:
     return _global_store(list(held.lineage())[-1].path)
 
 
+def place_of(held: Held) -> Frame | None:
+    store = stored_at(held)
+    return store.place if store else None
+
+
 @functools.cache
 def _global_store(name: str) -> Store | None:
     for _, module in user_modules() if name not in ("dataset", "collate_fn", "batch") else ():

@@ -39,16 +39,9 @@ from . import (
     real_ranks,
     replay,
 )
-from .tracked_loader import (
-    REBUILDERS,
-    TrackedLoader,
-    describe,
-    identity_of,
-    is_stream,
-    leaf_datasets,
-    sampler_counts_kept,
-    samplers,
-)
+from .datasets import identity_of, is_stream, leaf_datasets, sampler_counts_kept, samplers
+from .describing import describe
+from .tracked_loader import REBUILDERS, TrackedLoader
 
 _LINK = "_ddpdoctor_link"
 # One line may build a loader for every epoch or client. Of those that look alike, this many get the

@@ -9,7 +9,8 @@ from ...evidence.loaders import Trial, TrialEnded
 from ..core.process import process
 from ..core.progress import progress
 from . import pickling, trial
-from .tracked_loader import TrackedLoader, leaf_datasets
+from .datasets import leaf_datasets
+from .tracked_loader import TrackedLoader
 
 _NO_SERVER = ("start: EOFError", "start: Connection", "start: BrokenPipeError")
 # Datasets that have loaded samples in this process, and so may have opened their handles.
@@ -23,7 +24,7 @@ def needs_fork_server(cell: Trial) -> bool:
 
 
 def in_order(cells: list[Trial]) -> list[Trial]:
-    """Those that the fork server may serve come last, when their twins have shown if it can."""
+    """Spawn cells that the fork server may serve come last, once their twins show if it can."""
     spawning = [cell for cell in cells if cell.method == "spawn"]
     last = [cell for cell in spawning[not _spawned :] if not cell.as_configured]
     return sorted(cells, key=last.__contains__)
@@ -49,6 +50,14 @@ def run(tracked: TrackedLoader, cell: Trial) -> None:
         _spawned.update([_ending(result)] * (result.stage != "start"))
     if cell.method in ("spawn", "forkserver"):
         _doubt_fork_server(tracked, cell)
+
+
+def run_follow_up(tracked: TrackedLoader, extra: Trial) -> None:
+    assert tracked.facts is not None
+    is_served = extra.method == "forkserver" != tracked.facts.method or (
+        extra.method == "spawn" and can_stand_for_own_spawning(tracked)
+    )
+    trial.run(tracked, extra, is_served)
 
 
 def _ending(result: TrialEnded) -> str:

@@ -175,7 +175,6 @@ class Follower:
         drawn = []
         for entry in self._followed.values():
             if entry.steps:
-                store = None if entry.is_global else source.stored_at(entry.held)
                 drawn.append(
                     Draws(
                         entry.held.path,
@@ -184,7 +183,7 @@ class Follower:
                         entry.start if entry.continues else None,
                         [index for index, _ in entry.steps],
                         [digest for _, digest in entry.steps],
-                        store.place if store else None,
+                        None if entry.is_global else source.place_of(entry.held),
                     )
                 )
                 entry.steps = []

@@ -8,7 +8,8 @@ from typing import Any
 from ..core import frames
 from ..introspect import object_graph
 from . import adapters
-from .tracked_loader import ASSUMED, is_empty_part
+from .datasets import is_empty_part
+from .tracked_loader import ASSUMED
 
 _MEMBERS = 100
 

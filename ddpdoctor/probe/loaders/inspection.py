@@ -19,7 +19,7 @@ from ..introspect.object_graph import Held
 from ..introspect.values import length_of
 from ..lifecycle.children import WORKER_FUNCTIONS
 from . import generators, inventory
-from .tracked_loader import leaf_datasets
+from .datasets import leaf_datasets
 
 _SAMPLES, _HASHING_LINES = 6, 5
 _SECONDS = 1.5
@@ -94,9 +94,8 @@ class _Inspection:
                 process.heartbeat().beat(heartbeat.START)
                 items = held.value.tolist() if _is_flat(held.value) else held.value
                 digests = [values.quick_digest(item) for item in items]
-                store = source.stored_at(held)
                 ordering = Ordering(held.path, hash(tuple(digests)), sum(digests))
-                ordering.place = store.place if store else None
+                ordering.place = source.place_of(held)
                 self._result.orderings.append(ordering)
 
     def load_each(self, indexes: list[int]) -> None:
@@ -116,9 +115,8 @@ class _Inspection:
         if not any(word in names for word in _BOUND_WORDS):
             items = list(held.value.values() if isinstance(held.value, dict) else held.value)
             size = sum(map(inventory.payload_size, items[-grown:])) // grown
-            store = source.stored_at(held)
             cache = Holding(held.path, "cache", size * self._result.length, self._result.length)
-            cache.place = store.place if store else None
+            cache.place = source.place_of(held)
             self._result.caches.append(cache)
 
     def _load(self, index: int, seed: int) -> list[int]:

@@ -42,8 +42,7 @@ def take(tracked: TrackedLoader) -> Inventory:
         if holding is None or any(id(link.value) in measured for link in held.lineage()):
             continue
         measured[id(held.value)] = held.value, holding
-        store = source.stored_at(held)
-        holding.place = store.place if store else None
+        holding.place = source.place_of(held)
         stock.holdings.append(holding)
     copied = [pair for pair in measured.values() if pair[1].kind in COPIED]
     if sum(holding.size for _, holding in copied) >= _WORTH_WEIGHING:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...evidence.job import NotExamined
-from ...evidence.loaders import Loader, Trial, TrialEnded
+from ...evidence.loaders import START_METHODS, Loader, Trial, TrialEnded
 from ..core.process import process
 from . import adapters, cells, fork_server, inventory, sampling, trial
-from .tracked_loader import TrackedLoader, is_stream, stored_worker_count
+from .datasets import is_stream, stored_worker_count
+from .tracked_loader import TrackedLoader
 
 _WORKER_OVERHEAD = 300 << 20  # a fresh interpreter with a framework in it
 _WORKERS_PER_CPU = 2
@@ -40,10 +41,7 @@ def begin(tracked: TrackedLoader, facts: Loader) -> None:
         run_with_workers(tracked)
     for extra in _follow_ups(tracked, facts):
         if _is_due(extra):
-            is_served = extra.method == "forkserver" != facts.method or (
-                extra.method == "spawn" and cells.can_stand_for_own_spawning(tracked)
-            )
-            trial.run(tracked, extra, is_served)
+            cells.run_follow_up(tracked, extra)
 
 
 def _lets_training_go_first(tracked: TrackedLoader, facts: Loader) -> bool:
@@ -142,7 +140,7 @@ def _plan(tracked: TrackedLoader, facts: Loader) -> list[Trial]:
 
     plan = process.plan
     available = multiprocessing.get_all_start_methods()
-    methods = plan.start_methods or ["fork", "spawn", "forkserver"]
+    methods = plan.start_methods or START_METHODS
     for method in methods:
         if method not in available:
             process.emit(NotExamined(f"start method {method}", "this system does not have it"))

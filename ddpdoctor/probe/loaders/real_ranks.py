@@ -10,7 +10,7 @@ from typing import Any
 from ..core.process import process
 from ..introspect import values
 from . import adapters
-from .tracked_loader import samplers
+from .datasets import samplers
 
 _RANK_NAMES, _SIZE_NAMES = ("rank",), ("num_replicas", "world_size")
 

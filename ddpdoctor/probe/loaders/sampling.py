@@ -14,7 +14,8 @@ from ..core.process import process
 from ..introspect import values
 from ..introspect.values import length_of
 from . import adapters, trial
-from .tracked_loader import TrackedLoader, innermost, leaf_datasets, samplers
+from .datasets import innermost, leaf_datasets, samplers
+from .tracked_loader import TrackedLoader
 
 _MAX_INDEXES = 200_000
 _SECONDS = 3.0

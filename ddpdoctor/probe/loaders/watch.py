@@ -26,7 +26,7 @@ from ..guard import files
 from ..introspect import descriptors, values
 from . import batch_summary, generators, inspection, module_state, pickling, sharing
 from .adapters import Adapter
-from .tracked_loader import loads_batches
+from .datasets import loads_batches
 
 _TRACED_SAMPLES = 3
 _DIGESTED = {"map": 2048, "stream": 20_000}

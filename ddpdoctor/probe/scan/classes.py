@@ -8,7 +8,7 @@ from typing import Any
 
 from ...evidence.splits import Classes
 from ..introspect import values
-from ..loaders.tracked_loader import leaf_datasets
+from ..loaders.datasets import leaf_datasets
 
 _MOST_NAMES = 30_000
 # Other tables hold words or names of people, which have no place in saved evidence.

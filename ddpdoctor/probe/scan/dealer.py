@@ -11,7 +11,8 @@ from ..core import attribution
 from ..core.process import process
 from ..core.progress import progress
 from ..lifecycle import stopping
-from ..loaders.tracked_loader import TrackedLoader, is_read_to_its_end
+from ..loaders.describing import is_read_to_its_end
+from ..loaders.tracked_loader import TrackedLoader
 from . import fields, parcels
 from .learning import FOLLOWERS, Origin, learning
 from .trials import Trial

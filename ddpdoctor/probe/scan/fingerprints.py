@@ -17,7 +17,7 @@ from ...evidence.job import NotExamined
 from ...protocol import fingerprints
 from ..core.process import process
 from ..introspect import value_types, values
-from ..loaders.tracked_loader import innermost, leaf_datasets
+from ..loaders.datasets import innermost, leaf_datasets
 from .assignment import Assignment, Findings
 
 # Larger files and arrays are sampled.

@@ -44,7 +44,7 @@ class Slot:
 
 
 class Pool:
-    """`run` yields each slot's messages, or `("lost", fault, stage)`."""
+    """`run` yields each slot's messages, `("lost", fault, stage)`, and now and then `("tick",)`."""
 
     def __init__(self, assignment: Assignment, size: int) -> None:
         self._assignment, self.size = assignment, size

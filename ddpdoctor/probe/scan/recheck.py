@@ -15,7 +15,7 @@ from ...evidence.scan import BadSample, Collating, Oddity, Sample
 from ..core.process import process
 from ..guard import files
 from ..introspect import values
-from ..loaders.tracked_loader import innermost, is_split_of
+from ..loaders.datasets import innermost, is_split_of
 from . import blame
 from .assignment import Assignment
 from .pool import Slot, Task

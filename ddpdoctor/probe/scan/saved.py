@@ -18,7 +18,7 @@ from ..core.process import process
 from ..guard import files
 from ..introspect import object_graph, source, values
 from ..introspect.values import length_of
-from ..loaders.tracked_loader import leaf_datasets
+from ..loaders.datasets import leaf_datasets
 from .assignment import Assignment
 
 _SECONDS = 2.0

@@ -22,7 +22,7 @@ from ..devices.context import context
 from ..guard import files
 from ..introspect import descriptors, usage, values
 from ..loaders import adapters, generators
-from ..loaders.tracked_loader import loads_batches
+from ..loaders.datasets import loads_batches
 from . import labels, parcels, sample_output, uniform
 from .assignment import Assignment, Findings
 from .collating import Collator
@@ -239,7 +239,9 @@ class Scanner:
         is_plain = len(good) == len(positions) and not process.plan.num_classes
         # Only a careful load shows which file is whose.
         is_plain &= self._printer is None or self._files_read - files_before < len(positions)
-        self._is_quick = is_plain and (is_fast or self._is_batched) and _is_small(sample)
+        self._is_quick = (
+            is_plain and (is_fast or self._is_batched) and parcels.size_of(sample) < _QUICK_BYTES
+        )
         self._collate(good, samples)
 
     def _load_quickly(self, start: int, stop: int) -> None:
@@ -341,8 +343,3 @@ class Scanner:
         self._pipe.send(
             ("collated", *self._collator.verdict_on(odd, usual, min(self._job.batch_size, 4)))
         )
-
-
-def _is_small(sample: Any) -> bool:
-    arrays = (leaf for _, leaf in values.leaves(sample) if values.is_array(leaf))
-    return sum(map(values.byte_size, arrays)) < _QUICK_BYTES

@@ -15,7 +15,8 @@ from ..core.process import process
 from ..core.registry import Registry
 from ..introspect import values
 from ..loaders import sampling
-from ..loaders.tracked_loader import TrackedLoader, samplers
+from ..loaders.datasets import samplers
+from ..loaders.tracked_loader import TrackedLoader
 from .assignment import Assignment
 
 # Samplers, by package and class, that may ask for any index of their dataset.

@@ -11,12 +11,14 @@ from ...evidence.extremes import Learnt, Limit, ScanPostponed
 from ...evidence.job import FinishReason, NotExamined
 from ...evidence.loaders import Loader
 from ...evidence.scan import ScanEnded
+from ...protocol.plan import scan_of
 from ..core import events
 from ..core.process import process
 from ..introspect import values
 from ..lifecycle import stopping
 from ..loaders import adapters, capture, inventory, replay
-from ..loaders.tracked_loader import TrackedLoader, identity_of
+from ..loaders.datasets import identity_of
+from ..loaders.tracked_loader import TrackedLoader
 from . import batches, fingerprints, handlers, real_worker, trials
 from .assignment import Assignment
 from .dealer import dealer
@@ -66,7 +68,7 @@ def _postpone(tracked: TrackedLoader, selection: Selection) -> bool:
     plan, job = process.plan, selection.job
     is_open = not (plan.scans_at_once or plan.real_batches or plan.trains or _state.is_stopped)
     is_watched = learning.has_model and adapters.of(job.loader).can_be_followed
-    if not (is_open and is_watched and tracked.iterated) or f"scan-{tracked.key}" in plan.settled:
+    if not (is_open and is_watched and tracked.iterated) or scan_of(tracked.key) in plan.settled:
         return False
     if selection.drawn is None:
         made = batches.first(job, job.batch_size if job.loader._auto_collation else 1)
@@ -149,7 +151,7 @@ def _scan_once(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
         process.emit(ScanEnded(facts.key, 0, 0, 0.0, 0, same_as=earlier.name))
         _state.scanned_early.update({} if _state.is_stopped else {tracked: selection})
         return sweep
-    if f"scan-{facts.key}" in plan.settled:
+    if scan_of(facts.key) in plan.settled:
         return None  # by an earlier attempt
     if facts.stream and plan.launch and plan.launch.rank:  # the first node takes it whole
         process.emit(ScanEnded(facts.key, 0, selection.total, 0.0, 0, ScanEnded.OTHER_SHARDS))

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...evidence.scan import ScanEnded
 from ..core.process import process
-from ..loaders.tracked_loader import stored_worker_count
+from ..loaders.datasets import stored_worker_count
 from . import saved
 from .assignment import Assignment, Findings
 from .pool import Slot, Task

@@ -11,7 +11,7 @@ from typing import Any
 from ...evidence.extremes import Dealt
 from ..core.process import process
 from ..introspect import values
-from ..loaders.tracked_loader import samplers
+from ..loaders.datasets import samplers
 from . import batches, extremes
 from .extremes import Pick
 from .results import Fault

@@ -19,7 +19,8 @@ from ...evidence.units import counted
 from ..core.process import process
 from ..introspect import values
 from ..loaders import adapters, capture, sampling
-from ..loaders.tracked_loader import TrackedLoader, is_read_to_its_end
+from ..loaders.describing import is_read_to_its_end
+from ..loaders.tracked_loader import TrackedLoader
 from ..scan import batches, extremes
 from ..scan.assignment import Assignment
 from ..scan.range_sweep import RangeSweep

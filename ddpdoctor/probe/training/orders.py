@@ -13,7 +13,7 @@ from ..core import events, forked, frames
 from ..core.process import process
 from ..introspect import object_graph, values
 from ..loaders import generators
-from ..loaders.tracked_loader import is_stream, samplers
+from ..loaders.datasets import is_stream, samplers
 
 _ITEMS, _LOOKED_AT = 16, 200
 # By loader: the order of each pass that it trained on, and the loader itself.
