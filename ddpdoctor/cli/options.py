@@ -123,7 +123,7 @@ Workers = Annotated[
     _option(
         "--workers",
         metavar="0,1,8",
-        help="Worker counts to try (0, 1 and the loader's own).",
+        help="Worker counts to try (0, 1, and the loader's own or 2).",
         panel=_MATRIX,
     ),
 ]

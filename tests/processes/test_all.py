@@ -1,5 +1,9 @@
 """`all`: one report of what check, rehearse and scan-dataset find."""
 
+import json
+
+import pytest
+
 from ..support import FORK_AND_SERVER, FORK_ONLY, indexes_of
 
 JOB = """
@@ -24,6 +28,7 @@ JOB = """
         with torch.no_grad():
             validate()
 """
+PADDING = "loader = DataLoader(data, 4, num_workers=1, collate_fn=torch.nn.utils.rnn.pad_sequence)"
 
 
 def run_all(job, *flags, sample="", options="", in_loop="", validation="Numbers(8)"):
@@ -39,6 +44,16 @@ def test_a_healthy_job_passes_with_every_sample_of_even_a_late_loader_scanned(jo
     assert result.matrix("train") == {("fork", 1): "ok", ("fork", 2): "ok", (None, 0): "ok"}
     assert "loading all 20,008 samples" in result.stdout
     assert "scan-dataset: starting train.py" in result.stderr
+
+
+@pytest.mark.parametrize("size", ["2", "2 + i % 2"])
+def test_the_scan_tries_a_worker_again_only_to_mix_two_sizes(job, size):
+    saved = job.root / "evidence.json"
+    job.script(f"data = [torch.ones({size}) * i for i in range(8)]\n{PADDING}")
+    job.run("all", *FORK_ONLY, "--evidence", saved, "train.py:loader").assert_passes()
+    scan = next(r for r in json.loads(saved.read_text())["records"][::-1] if r["@type"] == "Part")
+    assert scan["command"] == "scan-dataset"
+    assert any(record["@type"] == "TrialEnded" for record in scan["records"]) == (size != "2")
 
 
 def test_each_commands_fault_is_found_once_and_its_evidence_says_the_same(job):

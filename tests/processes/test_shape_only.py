@@ -37,6 +37,9 @@ def values_decide_shapes():
     assert hidden[tokens < 10].shape == (10, 8192)
     mask = hidden > 0
     assert len(mask.nonzero()) == mask.sum() == len(hidden[mask]) == len(hidden.masked_select(mask))
+    many = hidden.repeat(3, 1)
+    rows, columns = (many > 0).nonzero().T
+    assert many[rows, columns].argsort().shape == (columns + 1).shape == (3 * 64 * 8192,)
     assert hidden.isfinite().all() and not hidden.isnan().any()
     assert len(np.unique(np.log(hidden.cpu().numpy()).round(3), axis=0)) == 64
     torch.linalg.cholesky(hidden[:4, :4])

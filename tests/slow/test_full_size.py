@@ -345,3 +345,17 @@ def test_beside_a_real_device_the_forecast_comes_from_the_stand_in(job):
     job.write("train.py", body, AS_IF_REAL + HEADER + LARGE)
     finding = job.rehearse("--gpu-memory", "6G").finding("device-memory")
     assert finding["evidence"]["peak_bytes"] == pytest.approx(8 * GIB, rel=0.01)
+
+
+def test_ranks_with_made_up_peers_turn_shape_only_without_a_restart(job):
+    body = """
+    print("rank", rank, "of", dist.get_world_size(), "starts")
+    model = nn.parallel.DistributedDataParallel(large().cuda())
+    optimizer = torch.optim.SGD(model.parameters())
+    for step in range(100):
+        train(model, optimizer)
+    """
+    result = on_eight(job, body, "-v")
+    result.assert_passes()
+    assert result.stderr.count(" starts") == 4  # two at the real size, and two real ones
+    assert "ranks 0, 7 of 8" in result.report["run"]["real size"]

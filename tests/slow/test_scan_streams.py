@@ -34,3 +34,53 @@ def test_shards_take_a_worker_each(job):
     scanned = [json.loads(path.read_text())["loaders"][0]["scan"]["scanned"] for path in parts]
     assert scanned == [6, 6, 0]
     assert (job.run("report", *parts).status, job.run("report", *parts[1:]).status) == (0, 3)
+
+
+ROUNDS = """
+    import random
+
+    class Rounds(IterableDataset):
+        def __init__(self, first, last):
+            self.first, self.last = first, last
+
+        def __iter__(self):
+            numbers = list(range(self.first, self.last))
+            while True:
+                random.shuffle(numbers)
+                for number in numbers:
+                    yield torch.tensor([float(line) for line in open(f"{number}.txt")])
+
+    def batches(first, last):
+        yield from DataLoader(Rounds(first, last), 2)
+
+    if __name__ == "__main__":
+        for first, last in [(0, 4), (4, 6), (0, 4), (4, 6)]:
+            next(batches(first, last))
+"""
+
+
+def test_streams_without_an_end_are_scanned_once_each_until_they_come_round(job):
+    for number in range(6):
+        job.write(f"{number}.txt", f"{number}\n{'nan' if number == 5 else 1}\n")
+    result = job.script(ROUNDS).scan()
+    scans = [loader["scan"] for loader in result.report["loaders"]]
+    assert [(scan["scanned"], scan["complete"]) for scan in scans] == [(4, True), (2, True)]
+    assert "the stream then repeats them" in " ".join(result.stdout.split())
+    (finding,) = result.findings("sample-invalid")
+    assert [sample["files"] for sample in finding["samples"]] == [["5.txt"]]
+
+
+def test_a_loop_that_counts_its_own_batches_gets_them_all_in_one_run(job):
+    job.script("""
+        def batches():
+            yield from DataLoader(Numbers(400), 2)
+
+        model, stream = torch.nn.Linear(2, 1), batches()
+        with torch.no_grad():
+            for _ in range(50):
+                model(next(stream))
+        model(next(stream)).sum().backward()
+    """)
+    result = job.scan("-v")
+    result.assert_passes()
+    assert "StopIteration" not in result.stderr

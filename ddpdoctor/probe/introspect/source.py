@@ -380,6 +380,20 @@ def starts_anew_at_the_end(path: str, line: int) -> bool:
     )
 
 
+@functools.cache
+def is_in_try(path: str, line: int) -> bool:
+    attempts = (n for n in ast.walk(statement_at(path, line)[0]) if isinstance(n, ast.Try))
+    return any(attempt.handlers and _holds(attempt.body, line) for attempt in attempts)
+
+
+@functools.cache
+def demands_next(path: str, line: int) -> bool:
+    """Whether the line calls `next` with no default."""
+    statement = statement_at(path, line)[1]
+    nodes = ast.walk(statement) if statement and not hasattr(statement, "body") else ()
+    return any(_called(node) == "next" and len(getattr(node, "args", ())) == 1 for node in nodes)
+
+
 def changed_at(held: Held) -> Frame | None:
     """Where this attribute or key is assigned outside `__init__`; or else where it was made."""
     made, step = stored_at(held), held.path.removeprefix(held.parent.path if held.parent else "")

@@ -11,6 +11,8 @@ from ...protocol.guard import UNTRAPPED
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _TICKS = os.sysconf("SC_CLK_TCK")
+# A rise so many times the one before it is no trend. An optimizer's first step makes one.
+_ONE_OFF = 10
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
@@ -39,9 +41,12 @@ def slope(seen: list[int], least: float) -> float:
     if third < 2:
         return 0.0
     lows = [min(seen[-n * third :][:third]) for n in (3, 2, 1)]
-    slower = min(lows[1] - lows[0], lows[2] - lows[1]) / third
+    latest = (lows[2] - lows[1]) / third
+    slower = min((lows[1] - lows[0]) / third, latest)
     is_still_growing = min(seen[-2:]) > min(seen[-third - 1 : -third + 1])
-    return (lows[2] - lows[1]) / third if slower >= least and is_still_growing else 0.0
+    if slower < least or not is_still_growing:
+        return 0.0
+    return slower if latest > _ONE_OFF * slower else latest
 
 
 def reuse_freed_memory() -> None:

@@ -7,12 +7,15 @@ hang or die. A crash that follows is confirmed in another attempt, with the real
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable
 from typing import Any
 
+from ..core import frames
 from ..core.process import process
 from ..core.progress import progress
 from ..core.registry import Event
+from ..introspect import source
 from ..lifecycle import stopping
 from . import adapters
 from .passes import Pass
@@ -61,6 +64,15 @@ def note_new_loader() -> None:
     _since_new_loader.served = 0
 
 
+def _would_crash_at_the_end() -> bool:
+    """As `for _ in range(100): next(batches)` does, also with generators in between."""
+    running = frames.running_user_frames()
+    takers = [frame for frame in running if not frame.f_code.co_flags & inspect.CO_GENERATOR]
+    if not takers or not source.demands_next(takers[0].f_code.co_filename, takers[0].f_lineno):
+        return False
+    return not any(source.is_in_try(frame.f_code.co_filename, frame.f_lineno) for frame in running)
+
+
 class Replay:
     def __init__(self, tracked: TrackedLoader) -> None:
         self._tracked, has_gradients = tracked, adapters.of(tracked.loader).is_grad_enabled()
@@ -84,7 +96,8 @@ class Replay:
         is_at_end = self._length is not None and self._position >= self._length
         if is_at_end and not (goes_on and progress.is_past_finish):
             raise StopIteration
-        if self._position and not (self._is_endless or goes_on) and self._has_had_enough():
+        may_be_cut = self._position and not (self._is_endless or goes_on)
+        if may_be_cut and self._has_had_enough() and not _would_crash_at_the_end():
             progress.note_cut()
             raise StopIteration
         progress.spent_loaders.discard(self._tracked.key)

@@ -1,7 +1,7 @@
 """Tell when a stream that never ends has delivered all that it has.
 
-Its generator must run in a loop with no exit, and every turn of that loop must have opened the
-same files and given the same samples, in any order.
+Its generator must run in a loop with no exit, and every turn of that loop must have given the
+same samples, in any order, and opened no new file.
 """
 
 from __future__ import annotations
@@ -10,26 +10,27 @@ import ast
 import re
 import sys
 import time
-import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FrameType, GeneratorType
 from typing import Any
 
 from ..introspect import source, values
-from . import fingerprints
 
 # Turns that pick their shard at random may be alike by chance, and so prove nothing.
 _PICKING = re.compile(r"choices?|sample|rand\w*|integers|multinomial|uniform")
 # Short rounds are repeated this long, since a fault may need many samples to build up.
 _LEAST_SECONDS = 5.0
+# Of a longer first turn, an even share of the digests is kept.
+_MOST_KNOWN = 100_000
+# In the place of a sample that has come before, so that its faults count once.
+REPEAT = object()
 
 
 @dataclass
 class _Turn:
     samples: int = 0
     content: int = 0
-    files: set[str] = field(default_factory=set)
 
 
 def _picks_at_random(loop: ast.stmt) -> bool:
@@ -51,13 +52,15 @@ class Rounds:
                 self._frame, self._line = stream.gi_frame, loop.lineno
         self._first: _Turn | None = None
         self._current: _Turn | None = None
-        self._first_content: int | None = None
-        self._has_variety = False
+        # The first turn's digests that are a multiple of `_every`.
+        self._known: set[int] = set()
+        self._every = 1
+        self._files: set[str] = set()
         # The samples of one round, once they have all come again.
         self.length = 0
 
     def take(self) -> Any:
-        """The stream's next sample."""
+        """The stream's next sample, or `REPEAT`."""
         if self._frame is None:
             return next(self.stream)
         earlier = sys.gettrace()
@@ -66,26 +69,37 @@ class Rounds:
             sample = next(self.stream)
         finally:
             sys.settrace(earlier)
-        self._note(sample)
-        return sample
+        return REPEAT if self._has_come_before(sample) else sample
 
     def note_file(self, path: str) -> None:
-        if self._current is not None:
-            self._current.files.add(path)
+        if self._frame is not None and self._first is None:
+            self._files.add(path)
+        elif path not in self._files:
+            self._give_up()
 
-    def _note(self, sample: Any) -> None:
-        if self._current is None:
-            return
+    def _has_come_before(self, sample: Any) -> bool:
+        turn = self._current
+        if turn is None:
+            return False
         try:
-            with values.unobserved():
-                content = zlib.crc32(fingerprints.content_of(sample))
+            digest = values.digest(sample)
         except Exception:
             self._give_up()
-            return
-        self._first_content = content if self._first_content is None else self._first_content
-        self._has_variety |= content != self._first_content
-        self._current.samples += 1
-        self._current.content += content
+            return False
+        turn.samples, turn.content = turn.samples + 1, turn.content + digest
+        if self._first is None:
+            self._remember(digest)
+            return False
+        if digest % self._every == 0 and digest not in self._known:
+            self._give_up()
+        return self._current is not None
+
+    def _remember(self, digest: int) -> None:
+        if digest % self._every == 0:
+            self._known.add(digest)
+        if len(self._known) > _MOST_KNOWN:
+            self._every *= 2
+            self._known = {each for each in self._known if each % self._every == 0}
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         return self._on_line if frame is self._frame else None
@@ -99,18 +113,12 @@ class Rounds:
         ended, self._current = self._current, _Turn()
         if ended is None or not ended.samples:
             return
-        if self._first is None:
-            self._first = ended
-        elif not (self._has_variety and self._is_repeat(ended, self._first)):
+        first = self._first = self._first or ended
+        # Samples that are all equal tell nothing of where the stream is.
+        if len(self._known) < 2 or (ended.samples, ended.content) != (first.samples, first.content):
             self._give_up()
-        elif time.monotonic() >= self._due:
+        elif ended is not first and time.monotonic() >= self._due:
             self.length = ended.samples
-
-    @staticmethod
-    def _is_repeat(later: _Turn, first: _Turn) -> bool:
-        """It may have kept the files that it has read."""
-        is_alike = (later.samples, later.content) == (first.samples, first.content)
-        return is_alike and later.files <= first.files
 
     def _give_up(self) -> None:
         self._frame = self._current = None

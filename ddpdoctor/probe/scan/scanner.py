@@ -29,6 +29,7 @@ from .collating import Collator
 from .fingerprints import Printer
 from .limits import Breach, LimitCheck
 from .results import Fault
+from .rounds import REPEAT
 from .signature import Signer, non_finite
 
 # Samples that load faster than this are inspected a batch at a time.
@@ -150,11 +151,14 @@ class Scanner:
         self._pipe.send((message, found))
 
     def _inspect(self, position: int, load: Callable[[int], Any]) -> Any:
-        """The sample, or `FAILED`. A stream's end is left to the caller."""
+        """The sample, `FAILED` or `REPEAT`. A stream's end is left to the caller."""
         self._heartbeat.beat(heartbeat.SAMPLE, position)
         self._signer.suspicious, files_before = False, self._files_read
         try:
             sample = load(position)
+            if sample is REPEAT:
+                self._listener.take()
+                return sample
             with self._unobserved():
                 signature = self._signer.sign(sample)
                 invalid = non_finite(sample) if self._signer.suspicious else []

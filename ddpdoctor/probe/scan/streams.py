@@ -19,7 +19,7 @@ from ..core.registry import Event
 from ..introspect import values
 from . import fingerprints, parcels
 from .limits import Breach
-from .rounds import Rounds
+from .rounds import REPEAT, Rounds
 from .scanner import FAILED, Scanner
 from .shape_counts import ShapeCounts
 
@@ -42,15 +42,21 @@ class StreamScanner(Scanner):
         self._suspects: Counter[str] = Counter()
         self._rounds: Rounds | None = None
 
-    def _next_of_stream(self, position: int) -> Any:
+    def _open(self, position: int) -> Any:
         if self._stream is None:
             loaded = position // self._job.stream_workers
             self._stream = (
                 itertools.islice(self._dataset, loaded, None) if loaded else iter(self._dataset)
             )
-        if self._rounds is None or self._rounds.stream is not self._stream:
-            self._rounds = Rounds(self._stream)
-        self._in_hand[position] = sample = self._rounds.take()
+        return self._stream
+
+    def _next_of_stream(self, position: int) -> Any:
+        stream = self._open(position)
+        if self._rounds is None or self._rounds.stream is not stream:
+            self._rounds = Rounds(stream)
+        sample = self._rounds.take()
+        if sample is not REPEAT:
+            self._in_hand[position] = sample
         return sample
 
     def _note_file(self, path: str) -> None:
@@ -83,11 +89,12 @@ class StreamScanner(Scanner):
                 ending = ""
                 break
             loaded, failed_in_a_row = loaded + 1, (failed_in_a_row + 1) * (sample is FAILED)
-            if sample is FAILED:
+            is_new = sample is not FAILED and sample is not REPEAT
+            if not is_new:
                 self._in_hand.pop(position, None)
             else:
                 self._keep_if_extreme(position, is_early=loaded <= self._job.batch_size)
-            if is_due and sample is not FAILED:
+            if is_due and is_new:
                 self._found.bookmark = {
                     "loaded": loaded,
                     "last": self._mark(sample),
@@ -168,7 +175,7 @@ class StreamScanner(Scanner):
 
     def make_first_batch(self, worker: int, workers: int, size: int) -> None:
         self._job.stream_workers = 1
-        self._send_batch(size, range(size * _SPARE_LOADS), self._next_of_stream)
+        self._send_batch(size, range(size * _SPARE_LOADS), lambda _: next(self._open(0)))
 
     def collate_parcels(self, worker: int, workers: int, packed: list[bytes]) -> None:
         self._send_batch(len(packed), range(len(packed)), lambda n: pickle.loads(packed[n]))

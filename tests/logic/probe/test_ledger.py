@@ -52,3 +52,10 @@ def test_the_course_keeps_the_peak_however_it_is_thinned_out(seed):
 )
 def test_growth(held, expected):
     assert rise(held) == expected
+
+
+def test_one_large_rise_among_small_ones_is_not_taken_for_the_rate(probe):
+    """A trainer fetches eight batches, and then its optimizer makes its state."""
+    rise = probe["memory.keeping"].rise
+    assert rise([1000 * n + (n >= 8) * 10**9 for n in range(13)]) == 1000
+    assert rise([10**9 * n for n in range(13)]) == 10**9

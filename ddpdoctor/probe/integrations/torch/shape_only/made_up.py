@@ -28,6 +28,8 @@ _PERIOD = 65521
 # In all: a job may take histograms of all its weights.
 _MOST_FILLED = 256 << 20
 _filled: list[int] = []
+# Beyond so many, the positions that `nonzero` and `sort` return are left at 0.
+MOST_POSITIONS = 1 << 20
 # The integers that they return are positions along `dim`.
 _CHOOSING = {
     "argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "mode", "multinomial",
@@ -85,6 +87,7 @@ def result(operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Any], li
     count, dtype = math.prod(like.shape), like.dtype
     is_true = dtype is torch.bool and _truth(operator, args, kwargs, inputs)
     is_choice = dtype is torch.int64 and operator.name in _CHOOSING
+    is_choice &= operator.name != "sort" or count <= MOST_POSITIONS
     if is_heavy_as(count, dtype) or (count > HEAVY and not (is_true or is_choice)):
         storage = storages.new_hollow(like.size)
         setattr(storage, _TRUTH, is_true)

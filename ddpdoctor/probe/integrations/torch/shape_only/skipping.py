@@ -7,14 +7,23 @@ from typing import Any
 import torch
 
 from ..dispatch import doing, low_precision
-from ..dispatch.operators import Args, Kwargs, Operator, is_dense, is_heavy, operator_of, tensors_in
+from ..dispatch.operators import (
+    HEAVY,
+    Args,
+    Kwargs,
+    Operator,
+    is_dense,
+    is_heavy,
+    operator_of,
+    tensors_in,
+)
 from . import made_up, outlines, storages
 from .outlines import Outline, Result
 from .storages import HOLLOW, MADE_UP, WEIGHT
 
 # Elements from which a new tensor is left empty: in a model, and anywhere on the device.
 _LARGE_IN_MODEL, _LARGE_ON_DEVICE = 1 << 22, 1 << 26
-_MOST_POSITIONS, _INDEX_BYTES = 1 << 20, 8
+_INDEX_BYTES = 8
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -55,12 +64,19 @@ def _run_for_model(operator: Operator, args: Args, kwargs: Kwargs, inputs: list[
         and _has_unlike_floats(inputs)
     ):
         return _compute(operator, args, kwargs, inputs)
-    reads_much = not operator.ignores_values and any(map(is_heavy, inputs))
+    reads_much = not operator.ignores_values and any(map(_is_much, inputs))
     if reads_much or not _is_surely_light(operator, inputs):
         outline = outlines.of(operator, args, kwargs)
         if outline is not None and (reads_much or outline.is_heavy):
             return skip(operator, args, kwargs, inputs, outline)
     return _compute(operator, args, kwargs, inputs)
+
+
+def _is_much(tensor: Any) -> bool:
+    count = tensor.numel()
+    if count > made_up.MOST_POSITIONS and tensor.dtype is torch.int64:
+        return storages.state(tensor) == HOLLOW or is_heavy(tensor)
+    return count > HEAVY and is_heavy(tensor)
 
 
 def _is_surely_light(operator: Operator, inputs: list[Any]) -> bool:
@@ -167,7 +183,9 @@ def _masked_select(operator: Operator, args: Args, kwargs: Kwargs, inputs: list[
 def _nonzero(operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Any]) -> Any:
     """A detector's scores all pass its threshold, millions of them for each image."""
     mask = args[0]
-    is_large = len(inputs) == 1 and mask.dtype is torch.bool and mask.numel() > _MOST_POSITIONS
+    is_large = (
+        len(inputs) == 1 and mask.dtype is torch.bool and mask.numel() > made_up.MOST_POSITIONS
+    )
     if not is_large or not (made_up.is_true_throughout(mask) or mask.all()):
         return _run_for_model(operator, args, kwargs, inputs)
     count, axes = mask.numel(), mask.dim()
