@@ -290,7 +290,6 @@ def fix(
     verbose: o.Verbose = False,
 ) -> None:
     """Print a patch that was tried and cured its finding. The report goes to stderr."""
-    _give_head_start(context)
     from .fix import run
 
     settings, reporting = _settings(context, "apply", "rehearse")
@@ -351,14 +350,7 @@ def _settings(context: typer.Context, *own: str) -> tuple[Settings, Reporting]:
     return planning.Settings(**parameters), reporting
 
 
-def _give_head_start(context: typer.Context) -> None:
-    from ..runner import job
-
-    context.with_resource(job.head_start())
-
-
 def _examine(context: typer.Context) -> None:
-    _give_head_start(context)
     from .examine import run
 
     raise typer.Exit(run(cast("Command", context.info_name), *_settings(context)))

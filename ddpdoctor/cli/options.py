@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 
 from ..errors import WrongUse
-from ..evidence.loaders import START_METHODS
 
+START_METHODS = ("fork", "spawn", "forkserver")  # importing the records would delay the start
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([KMGT]?)(?:i?B|i)?", re.I)
 _MATRIX, _REHEARSAL, _SCAN, _VERDICT = "Matrix", "Rehearsal", "Scan", "Exit status"
 _JOB, _LIMITS, _GUARD, _REPORT = "The job", "Limits", "Guard", "Report"

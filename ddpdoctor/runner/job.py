@@ -6,8 +6,6 @@ import contextlib
 import json
 import os
 import select
-import subprocess
-import sys
 import threading
 from collections.abc import Callable, Iterator
 
@@ -15,39 +13,10 @@ import psutil
 
 from ..errors import WrongUse
 from ..evidence.messages import without_colours
-from . import PACKAGE
-from .guard.readiness import guard_obstacle
+from . import head_start
 
 _STOPPING_SECONDS = 2.0
 _TAIL_BYTES = 64 << 10
-_waiting_keepers: list[subprocess.Popen[bytes]] = []
-
-
-def _start_keeper() -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        [sys.executable, "-B", "-m", f"{__package__}.keeper"],
-        cwd=PACKAGE.parent,  # not the user's folder, whose modules could shadow ours
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        bufsize=0,
-        start_new_session=True,
-    )
-
-
-@contextlib.contextmanager
-def head_start() -> Iterator[None]:
-    """The first job's keeper loads, and the guard is tried, while the caller prepares the run."""
-    _waiting_keepers.append(_start_keeper())
-    trial = threading.Thread(target=guard_obstacle)
-    trial.start()
-    try:
-        yield
-    finally:
-        trial.join()
-        while _waiting_keepers:
-            with _waiting_keepers.pop() as unused:
-                unused.kill()
 
 
 class Job:
@@ -63,7 +32,7 @@ class Job:
         self.status: int | None = None
         self.has_lost_keeper = False
         self._tail = b""
-        self._keeper = _waiting_keepers.pop() if _waiting_keepers else _start_keeper()
+        self._keeper = head_start.take_keeper()
         assert self._keeper.stdin is not None
         orders = {
             "command": command,

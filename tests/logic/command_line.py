@@ -49,7 +49,6 @@ def doctor(*arguments, stdin=b""):
         mock.patch.multiple(sys, argv=["ddpdoctor", *map(str, arguments)], **streams),
         mock.patch.dict(os.environ, DDPDOCTOR_DEBUG="1", NO_COLOR="1"),
         mock.patch.object(examine.machine, "guard_in_force", return_value="scratch layer"),
-        mock.patch("ddpdoctor.runner.job.head_start", contextlib.nullcontext),
     ):
         try:
             app.main()

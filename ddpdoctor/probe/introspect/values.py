@@ -173,6 +173,8 @@ def look(value: Any) -> str:
 
 def plain_index(index: Any) -> Any:
     """An index as JSON can hold it."""
+    if type(index) is int:
+        return index
     if is_array(index) or is_library_scalar(index):
         index = index.tolist()
     if isinstance(index, (list, tuple)):
@@ -182,6 +184,8 @@ def plain_index(index: Any) -> Any:
 
 def digest(value: Any, whole: bool = False) -> int:
     """Equal for equal content in any process. Large arrays are sampled unless `whole`."""
+    if is_array(value):
+        return zlib.crc32(_content(value, whole))
     total = 0
     for path, leaf in islice(leaves(value, limit=4096), _MAX_LEAVES):
         total = zlib.crc32(

@@ -43,6 +43,8 @@ class Adapter:
     name = ""
     # Whether its batches can be followed into the model.
     can_be_followed = False
+    # What each of its workers imports as it starts, whatever the script does.
+    workers_imports: tuple[str, ...] = ()
 
     def view(self, loader: Any) -> Any:
         return loader

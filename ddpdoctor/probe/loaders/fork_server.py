@@ -68,7 +68,10 @@ def _write_orders(framework: str) -> str:
     """The names may be too many for a command line."""
     path = process.folder.note(f"preload-{os.getpid()}-{framework}")
     with open(f"{path}.new", "w") as file:
-        orders = [sys.path, dict(os.environ), script_imports.libraries()]
+        own = (
+            n for each in adapters.ADAPTERS if each.name == framework for n in each.workers_imports
+        )
+        orders = [sys.path, dict(os.environ), [*script_imports.libraries(), *own]]
         json.dump(orders, file, default=os.fspath)
     os.replace(f"{path}.new", path)
     return path

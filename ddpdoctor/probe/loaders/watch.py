@@ -166,8 +166,9 @@ class Watch:
             raise
 
     def load(self, index: Any, call: Callable[[], Any]) -> Any:
-        sample = self._fetch(values.plain_index(index), call)
-        self._note(values.plain_index(index), sample)
+        plain = values.plain_index(index)
+        sample = self._fetch(plain, call)
+        self._note(plain, sample)
         return sample
 
     def load_many(self, call: Call, indexes: Any) -> Any:

@@ -71,6 +71,7 @@ class _Running(Running):
 
 class _Torch(Adapter):
     name, can_be_followed = "torch", True
+    workers_imports = ("numpy.random",)
 
     def loader_for(self, dataset: Any) -> Any:
         import torch
