@@ -64,6 +64,8 @@ class Heartbeat:
 
     def files(self, whatever_the_position: bool = False) -> list[str]:
         owner, used = _FILES.unpack_from(self._page, _HEAD.size)
+        if not used:
+            return []
         is_current = owner == self.read()[2] or whatever_the_position or self.keeps_last_file
         names = self._page[_NAMES : _NAMES + used * is_current].split(b"\0")[:-1]
         return list(dict.fromkeys(map(os.fsdecode, names)))

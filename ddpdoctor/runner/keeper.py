@@ -160,3 +160,4 @@ def _end_descendants() -> None:
 
 if __name__ == "__main__":
     main()
+    os._exit(0)  # the runner is waiting, and Python's shutdown has nothing left to do

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import select
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ...evidence.job import FATAL_SIGNALS, Crash, Died, OnlyWhenImported
 from ...evidence.loaders import Stage, WorkerFailed
-from ..core import attribution, events, frames, patching, stack_dumps
+from ..core import attribution, events, frames, import_hooks, patching, stack_dumps
 from ..core.patching import Call, wrap
 from ..core.process import process
 from ..core.registry import Event, Registry
@@ -109,7 +110,8 @@ def _preparation_data(real: Call, name: str) -> dict[str, Any]:
 def _prepare(real: Call, data: dict[str, Any]) -> None:
     if _PREPARATION_KEY in data:
         process.inherit(*data[_PREPARATION_KEY])
-    real(data)
+    with import_hooks.without_collections() if process.trial else contextlib.nullcontext():
+        real(data)
     _has_imported_main.set()
 
 

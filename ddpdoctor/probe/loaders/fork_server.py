@@ -43,49 +43,24 @@ def default_start_method_kept() -> Iterator[None]:
 
 
 @functools.cache
-def _started(pid: int, framework: str) -> Any:
-    """It imports the framework, and then waits to be told the other libraries."""
+def _server_of(pid: int, framework: str) -> Any:
     from multiprocessing.forkserver import ForkServer
 
     server = ForkServer()
-    server.set_forkserver_preload([_MARK, framework, _write_orders(framework)])
+    server.set_forkserver_preload([_MARK, _write_orders(framework)])
     with default_start_method_kept():
         server.ensure_running()
     return server
 
 
-@functools.cache
-def _server_of(pid: int, framework: str) -> Any:
-    server = _started(pid, framework)
-    # If it dies, Python starts another, which is not to wait.
-    server.set_forkserver_preload([_MARK, "", _write_orders(framework)])
-    with contextlib.suppress(BrokenPipeError):
-        os.write(server._forkserver_alive_fd, b"!")
-    return server
-
-
 def _write_orders(framework: str) -> str:
     """The names may be too many for a command line."""
+    adapter = next(each for each in adapters.ADAPTERS if each.name == framework)
+    names = [*script_imports.libraries(), framework, *adapter.workers_imports]
     path = process.folder.note(f"preload-{os.getpid()}-{framework}")
-    with open(f"{path}.new", "w") as file:
-        own = (
-            n for each in adapters.ADAPTERS if each.name == framework for n in each.workers_imports
-        )
-        orders = [sys.path, dict(os.environ), [*script_imports.libraries(), *own]]
-        json.dump(orders, file, default=os.fspath)
-    os.replace(f"{path}.new", path)
+    with open(path, "w") as file:
+        json.dump([sys.path, names], file, default=os.fspath)
     return path
-
-
-def _start_early(name: str) -> None:
-    """On a core that is idle while the script imports its framework."""
-    plan = process.plan
-    has_cells = not plan.side_run and not process.rank and plan.start_methods != ["fork"]
-    is_framework = any(adapter.name == name for adapter in adapters.ADAPTERS)
-    is_script = not (process.is_worker or process.is_a_child() or process.is_reimporting())
-    if is_framework and has_cells and is_script and plan.cpus > process.ranks_sharing:
-        with contextlib.suppress(Exception):
-            _started(os.getpid(), name)
 
 
 def warm(tracked: TrackedLoader) -> None:
@@ -132,22 +107,18 @@ def _preparation_data(real: Call, name: str) -> dict[str, Any]:
 
 def _prepare(real: Call, data: dict[str, Any]) -> None:
     if _ENVIRONMENT_KEY in data:
-        _adopt(data[_ENVIRONMENT_KEY])
+        environment = data[_ENVIRONMENT_KEY]
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment.items() - os.environ.items())
     real(data)
 
 
-def _adopt(environment: dict[str, str]) -> None:
-    for name in os.environ.keys() - environment.keys():
-        del os.environ[name]
-    os.environ.update(environment.items() - os.environ.items())
-
-
-def _follow_orders(path: str, framework: str = "") -> None:
+def _follow_orders(path: str) -> None:
     with open(path) as file:
-        sys.path[:], environment, names = json.load(file)
-    _adopt(environment)
+        sys.path[:], names = json.load(file)
     with import_hooks.without_collections():
-        for name in [framework] if framework else names:
+        for name in names:
             with contextlib.suppress(Exception, SystemExit):  # a worker that needs it says why
                 importlib.import_module(name)
     source.user_modules()  # so that its workers need look only at later ones
@@ -156,19 +127,13 @@ def _follow_orders(path: str, framework: str = "") -> None:
 def _serve(real: Call, listener: int, alive: int, preload: list[str], **options: Any) -> None:
     if preload[:1] == [_MARK]:
         process.become_worker()
-        _, framework, path = preload
-        if framework:
-            _follow_orders(path, framework)
-            if not os.read(alive, 1):  # the script has ended without needing it
-                os._exit(0)
-        _follow_orders(path)
+        _follow_orders(preload[1])
         preload = []
     real(listener, alive, preload, **options)
 
 
 def install() -> None:
     script_imports.install()
-    script_imports.BEGUN.add(_start_early)
     patching.install(
         wrap("multiprocessing.forkserver", "main", _serve),
         wrap("multiprocessing.forkserver", "connect_to_new_process", _connect),

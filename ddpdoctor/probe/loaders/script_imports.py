@@ -7,16 +7,12 @@ spawned worker then lacks, and importing it for that worker would hide the fault
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
 from ..core import frames
-from ..core.registry import Event
 from ..introspect import source
 
-# The script begins to import this package.
-BEGUN: Event[Callable[[str], None]] = Event()
 # In the order in which their imports began.
 _names: dict[str, None] = {}
 
@@ -40,15 +36,8 @@ class _Witness:
         file, line, function = frames.user_line(finding)
         if function == "<module>" and not source.is_only_for_main(file, line):
             _names[name] = None
-            if "." not in name and _is_importing(finding):
-                BEGUN.emit(name)
         else:
             _names.pop(name, None)  # it had only been looked for
-
-
-def _is_importing(finding: Any) -> bool:
-    """A script may only ask whether a package is installed."""
-    return bool(finding.f_back and finding.f_back.f_code.co_name == "_find_and_load_unlocked")
 
 
 def libraries() -> list[str]:

@@ -6,7 +6,7 @@ import contextlib
 import fcntl
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import islice
 from typing import Any, Literal
 
@@ -40,7 +40,7 @@ class Inherited:
     def __init__(self, trial: str) -> None:
         self._trial = trial
         self._checks = 0
-        self._roots: dict[str, Any] = {}
+        self.roots: dict[str, Any] = {}
         self._is_loading = False
         # A duplicate keeps sharing the parent's position if the worker opens the file anew.
         self._files: dict[int, tuple[int, int, int]] = {}
@@ -64,15 +64,13 @@ class Inherited:
             self._report(channel.fileno(), "socket", "a socket")
         return real(channel, *args, **kwargs)
 
-    @contextlib.contextmanager
-    def watching(self, roots: dict[str, Any]) -> Iterator[None]:
+    def __enter__(self) -> None:
         """While a sample loads."""
-        self._roots, self._is_loading = roots, True
-        try:
-            yield
-        finally:
-            self._is_loading = False
-            self._look()
+        self._is_loading = True
+
+    def __exit__(self, *_: object) -> None:
+        self._is_loading = False
+        self._look()
 
     def _look(self) -> None:
         self._checks += 1
@@ -96,7 +94,7 @@ class Inherited:
             place=frames.caller() if kind == "socket" else None,
         )
         held = next(
-            (h for h in source.reachable(self._roots) if _descriptor_of(h.value) == descriptor),
+            (h for h in source.reachable(self.roots) if _descriptor_of(h.value) == descriptor),
             None,
         )
         # Name the user's own attribute, such as a ZipFile, and not the file object inside that.

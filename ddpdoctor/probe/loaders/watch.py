@@ -29,6 +29,7 @@ from .adapters import Adapter
 from .datasets import loads_batches
 
 _TRACED_SAMPLES = 3
+_NOTHING = contextlib.nullcontext()
 _DIGESTED = {"map": 2048, "stream": 20_000}
 
 
@@ -128,6 +129,8 @@ class Watch:
     def attach(self, adapter: Adapter, dataset: Any, collate: Call, batched: bool) -> None:
         self.dataset, self._collate, self._batched = dataset, collate, batched
         self._roots = {"dataset": dataset, "collate_fn": collate}
+        if self._inherited is not None:
+            self._inherited.roots = self._roots
         self._generators = generators.Follower(self._roots)
         self._adapter = adapter
 
@@ -149,21 +152,22 @@ class Watch:
 
     def tracing(self, always: bool = False) -> Any:
         if self._tracer is None or (self.loaded >= _TRACED_SAMPLES and not always):
-            return contextlib.nullcontext()
+            return _NOTHING
         return self._tracer.watching()
 
     @contextlib.contextmanager
-    def stage(self, stage: int, index: Any = None, samples: Any = None) -> Iterator[None]:
-        self._heartbeat.beat(
-            stage, index if isinstance(index, int) and abs(index) < 1 << 62 else -1
-        )
+    def stage(self, stage: int, samples: Any = None) -> Iterator[None]:
+        self._heartbeat.beat(stage)
         try:
             yield
         except BaseException as error:
-            if not (self.is_stream and isinstance(error, StopIteration)):
-                self._report(heartbeat.STAGES[stage], error, index, samples)
-            self._heartbeat.beat(heartbeat.IDLE)
+            self._fail(stage, error, None, samples)
             raise
+
+    def _fail(self, stage: int, error: BaseException, index: Any, samples: Any = None) -> None:
+        if not (self.is_stream and isinstance(error, StopIteration)):
+            self._report(heartbeat.STAGES[stage], error, index, samples)
+        self._heartbeat.beat(heartbeat.IDLE)
 
     def load(self, index: Any, call: Callable[[], Any]) -> Any:
         plain = values.plain_index(index)
@@ -184,15 +188,18 @@ class Watch:
         if self._worker >= 0 and view.mode_of(self._stop_flag):
             self._heartbeat.beat(heartbeat.IDLE)
             raise _TrialOver
-        handles = (
-            self._inherited.watching(self._roots) if self._inherited else contextlib.nullcontext()
-        )
-        with self.stage(heartbeat.SAMPLE, index), handles:
-            started, cpu_before = time.perf_counter(), time.process_time()
-            with self.tracing():
+        # Few calls and context managers here, since tiny samples would mostly measure those.
+        is_number = isinstance(index, int) and abs(index) < 1 << 62
+        self._heartbeat.beat(heartbeat.SAMPLE, index if is_number else -1)
+        started, cpu_before = time.perf_counter(), time.process_time()
+        try:
+            with self._inherited or _NOTHING, self.tracing():
                 sample = call()
-            self._seconds += time.perf_counter() - started
-            self._cpu_seconds += time.process_time() - cpu_before
+                self._seconds += time.perf_counter() - started
+                self._cpu_seconds += time.process_time() - cpu_before
+        except BaseException as error:
+            self._fail(heartbeat.SAMPLE, error, index)
+            raise
         self._generators.step(index)
         return sample
 
