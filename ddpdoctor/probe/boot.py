@@ -5,13 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from ..evidence.base import decode
 from ..protocol import guard
-from ..protocol.log import Writer
-from ..protocol.plan import FOLDER_VARIABLE, RunFolder
-from .core import stack_dumps
-from .core.process import process
-from .guard import files
 
 _TRACKER = "from multiprocessing.resource_tracker import main;main("
 
@@ -20,6 +14,13 @@ def start() -> None:
     guard.ask("probed")
     if _TRACKER in "".join(getattr(sys, "orig_argv", ())[-1:]):
         return  # it runs none of the job's code, and would hold up the first spawned worker
+    from ..evidence.base import decode
+    from ..protocol.log import Writer
+    from ..protocol.plan import FOLDER_VARIABLE, RunFolder
+    from .core import stack_dumps
+    from .core.process import process
+    from .guard import files
+
     folder = RunFolder(os.environ[FOLDER_VARIABLE])
     with open(folder.plan, "rb") as file:
         process.join_run(decode(file.read()), folder, Writer(folder.evidence).write)

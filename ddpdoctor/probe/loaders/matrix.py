@@ -59,9 +59,10 @@ def _lets_training_go_first(tracked: TrackedLoader, facts: Loader) -> bool:
 
 def run_with_workers(tracked: TrackedLoader) -> None:
     waiting = [cell for cell in tracked.waiting if cell.workers]
-    if any(cells.needs_fork_server(cell) and _is_due(cell) for cell in waiting):
-        fork_server.warm(tracked)
+    needs_server = any(cells.needs_fork_server(cell) and _is_due(cell) for cell in waiting)
     for cell in cells.in_order(waiting):
+        if needs_server and cell.method != "fork":  # a spawned worker leaves a core idle
+            fork_server.warm(tracked)
         run(tracked, cell)
 
 
