@@ -39,6 +39,20 @@ def _picks_at_random(loop: ast.stmt) -> bool:
     return any(_PICKING.fullmatch(name) and name != "randperm" for name in names)
 
 
+def _may_change_course(loop: ast.stmt) -> bool:
+    """Whether a count of its turns is tested or divided, as for data that only late epochs get."""
+    moved = [node.target for node in getattr(loop, "body", ()) if isinstance(node, ast.AugAssign)]
+    counts = set(map(ast.unparse, [*moved, *([loop.target] if isinstance(loop, ast.For) else [])]))
+    deciding = (
+        node
+        for node in ast.walk(loop)
+        if isinstance(node, (ast.Compare, ast.Subscript))
+        or isinstance(getattr(node, "op", None), (ast.FloorDiv, ast.Div, ast.Mod))
+    )
+    parts = (part for node in deciding for part in ast.walk(node))
+    return any(isinstance(p, (ast.Name, ast.Attribute)) and ast.unparse(p) in counts for p in parts)
+
+
 class Rounds:
     def __init__(self, stream: Iterator[Any], least_seconds: float = _LEAST_SECONDS) -> None:
         self.stream, self._due = stream, time.monotonic() + least_seconds
@@ -48,7 +62,7 @@ class Rounds:
         if isinstance(stream, GeneratorType):
             code = stream.gi_code
             loop = source.loop_without_exit(code.co_filename, code.co_firstlineno)
-            if loop is not None and not _picks_at_random(loop):
+            if loop is not None and not (_picks_at_random(loop) or _may_change_course(loop)):
                 self._frame, self._line = stream.gi_frame, loop.lineno
         self._first: _Turn | None = None
         self._current: _Turn | None = None

@@ -33,6 +33,8 @@ class _State:
     def __init__(self) -> None:
         # By dataset and keys: the loader that it was scanned through, and that scan.
         self.scanned: dict[tuple[object, int], tuple[TrackedLoader, Sweep]] = {}
+        # By id: each dataset, and its identity from before the job may change its settings.
+        self.identities: dict[int, tuple[object, object]] = {}
         self.names: Counter[str] = Counter()
         self.postponed: dict[TrackedLoader, Selection] = {}
         # Those that were scanned before the model had shown anything.
@@ -140,7 +142,9 @@ def _scan(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
 
 def _identity(job: Assignment) -> tuple[object, int]:
     some_keys = [job.keys[n] for n in range(0, len(job.keys), len(job.keys) // 1000 + 1)]
-    return identity_of(job.loader.dataset), zlib.crc32(ascii([len(job.keys), some_keys]).encode())
+    dataset = job.loader.dataset
+    _, identity = _state.identities.setdefault(id(dataset), (dataset, identity_of(dataset)))
+    return identity, zlib.crc32(ascii([len(job.keys), some_keys]).encode())
 
 
 def _scan_once(tracked: TrackedLoader, selection: Selection) -> Sweep | None:

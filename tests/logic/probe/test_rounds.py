@@ -22,8 +22,16 @@ def by_epoch():
 
 
 def one_shard_a_turn():
-    for turn in itertools.count():
-        yield from SHARDS[turn % 2]
+    shards = itertools.cycle(SHARDS)
+    while True:
+        yield from next(shards)
+
+
+def harder_later():
+    epoch = 0
+    while True:
+        yield from SHARDS[0] if epoch < 20 else SHARDS[1]
+        epoch += 1
 
 
 def picked_at_random():
@@ -33,9 +41,10 @@ def picked_at_random():
 
 
 def with_an_exit():
-    for turn in itertools.count():
-        yield from SHARDS[turn == 50]
-        if turn == 50:
+    shards = [SHARDS[1], *[SHARDS[0]] * 50]
+    while True:
+        yield from shards.pop()
+        if not shards:
             break
 
 
@@ -77,6 +86,7 @@ def test_a_round_is_known_once_all_of_it_has_come_again(probe, stream):
     "stream",
     [
         one_shard_a_turn,
+        harder_later,
         picked_at_random,
         with_an_exit,
         ended_by_an_error,
