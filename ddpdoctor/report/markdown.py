@@ -12,7 +12,10 @@ from . import opening, wording
 from .text import harmless
 
 # What could start emphasis, a link, HTML, a table cell, a formula, a mention or an emoji.
-_MARKUP = re.compile(r"[\\`*_\[\]<>|~&$@#!]|:(?=\w+:|//)|(?<=www)\.|^[-+=]|(?<=^\d)[.)]")
+# An underscore inside a word cannot.
+_MARKUP = re.compile(
+    r"[\\`*\[\]<>|~&$@#!]|(?<![^\W_])_|_(?![^\W_])|:(?=\w+:|//)|(?<=www)\.|^[-+=]|(?<=^\d)[.)]"
+)
 
 
 def _text(words: str) -> str:
@@ -54,7 +57,6 @@ def _loader(loader: LoaderSummary) -> Iterator[str]:
             [_text(method), *(_text(wording.cell_text(c)) for c in cells)] for method, cells in rows
         ]
         yield "\n".join(f"| {' | '.join(row)} |" for row in table)
-        yield from map(_text, wording.legend([loader]))
 
 
 def render(report: Report) -> bytes:
@@ -67,6 +69,7 @@ def render(report: Report) -> bytes:
         lines = ((note.check, f"{wording.in_brief(note)}. {note.fix.summary}") for note in notes)
         parts += ["### Notes", _items(lines)]
     parts += ["### Examined", *(part for loader in report.loaders for part in _loader(loader))]
+    parts += map(_text, wording.legend(report.loaders))
     parts.append(_items(wording.run_lines(report)))
     if report.not_examined:
         parts += ["### Not examined", _items((gap.what, gap.why) for gap in report.not_examined)]

@@ -35,12 +35,13 @@ def _place(finding: Finding, report: Report) -> Frame:
 
 def _result(finding: Finding, report: Report, rules: list[str]) -> dict[str, Any]:
     lines = [f"{label}: {text}" for label, text in wording.finding_lines(finding)]
+    lines += filter(None, [f"fix: {finding.fix.summary}", finding.fix.diff or finding.fix.code])
     identity = ascii((finding.check, finding.source or finding.title)).encode()
     result = {
         "ruleId": finding.check,
         "ruleIndex": rules.index(finding.check),
         "level": finding.severity,
-        "message": _message("\n".join([finding.title, *lines, f"fix: {finding.fix.summary}"])),
+        "message": _message("\n".join([finding.title, *lines])),
         "partialFingerprints": {"ddpdoctor/v1": f"{zlib.crc32(identity):08x}"},
         "properties": {"simulated": finding.simulated},
     }

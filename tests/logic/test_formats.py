@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 
 from ddpdoctor.evidence import Crash, Failure
 from ddpdoctor.finding import Finding, Fix, Report
-from ddpdoctor.report import bad_list, wording
+from ddpdoctor.report import bad_list, markdown, wording
 
 from .command_line import RELEASED, check, crash, doctor, run_of
 
@@ -93,6 +93,17 @@ def test_markdown_keeps_text_as_text():
     page = MarkdownIt("commonmark").enable("table").render(rendered("markdown"))
     assert not any(tag in page for tag in ("<script", "<a ", "<em>", "<img"))
     assert HOSTILE in html.unescape(page) and "<table>" in page
+
+
+def test_markdown_leaves_a_name_readable_and_its_underscores_no_emphasis():
+    assert markdown._text("train_loader") == "train_loader"
+    for text in ("_a_", "__init__", "a_ _b_ c_d", "(_数据_)"):
+        assert MarkdownIt().renderInline(markdown._text(text)) == text
+
+
+def test_sarif_has_the_code_that_a_fix_leads_up_to():
+    (run,) = json.loads(rendered("sarif", RELEASED / "shard-0.json"))["runs"]
+    assert "dataset = Subset(dataset, keep)" in run["results"][0]["message"]["text"]
 
 
 def test_sarif(saved):
