@@ -167,6 +167,8 @@ class Checkpoints(ScriptRecord):
     free: int
     # The job may delete old ones later than the rehearsal got.
     may_be_fewer: bool = False
+    # That is this machine's or container's own, and no volume that was mounted into it.
+    is_root_disk: bool = False
 
     @property
     def total(self) -> int:

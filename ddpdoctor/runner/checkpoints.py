@@ -123,6 +123,7 @@ def kept_by(result: Attempt, folder: RunFolder) -> list[Record]:
                 os.stat(parent).st_dev,
                 shutil.disk_usage(parent).free,
                 own[-1].may_delete and count != left,
+                os.stat(parent).st_dev == os.stat("/").st_dev,
             )
         )
     return found

@@ -158,6 +158,23 @@ class TestDiskTooSmall(CheckExamples):
         run = rehearsal(replace(self.saving(90), may_be_fewer=True), limit=None)
         self.assert_found(run, "note", STEP, "up to 90 kept", "deletes files")
 
+    @pytest.mark.parametrize(
+        ("simulated", "is_root_disk", "count", "severity"),
+        [
+            ([True], True, 90, "note"),
+            ([True], True, 900, "warning"),
+            ([True], False, 90, "warning"),
+            ([False, True], True, 90, "warning"),
+            ([], True, 90, "warning"),
+        ],
+    )
+    def test_only_notes_a_disk_that_the_real_job_will_not_have(
+        self, simulated, is_root_disk, count, severity
+    ):
+        devices = [Accelerator("cuda", each, 2, each) for each in simulated]
+        saving = replace(self.saving(count), is_root_disk=is_root_disk)
+        self.assert_found(rehearsal(saving, *devices, limit=None), severity, STEP, "75 GiB is free")
+
     def test_passes_two_kinds_on_two_disks(self):
         run = rehearsal(self.saving(5), self.saving(4, "/other/ema-1.pt", 2), limit=None)
         assert "10 GiB, 5 kept, 50 GiB in all" in dict(self.assert_passes(run).run)["saved"]
