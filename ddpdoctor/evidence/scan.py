@@ -43,9 +43,15 @@ class ScanEnded(Record):
     lost_nodes: list[int] = field(default_factory=list)
     label_fields: list[str] = field(default_factory=list)
     repeats: int = 0  # loaded beside `done`, from a stream that goes round and round
+    content: int = 0  # of such a stream: equal where the samples are, in whatever order
 
     # A code in `cut_short`, which programs compare and reports put into words.
     OTHER_SHARDS = "other-shards"
+
+
+def distinct(scans: list[ScanEnded]) -> list[ScanEnded]:
+    """One loader's own scans on all ranks, less those that gave what another rank's did."""
+    return list({scan.content or id(scan): scan for scan in scans if not scan.same_as}.values())
 
 
 @dataclass

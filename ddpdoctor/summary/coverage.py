@@ -13,7 +13,7 @@ from ..evidence.job import (
     Usage,
 )
 from ..evidence.loaders import Trial, TrialEnded
-from ..evidence.scan import ScanEnded, ScanProgress
+from ..evidence.scan import ScanEnded, ScanProgress, distinct
 from ..evidence.units import counted
 from ..evidence.view import Evidence, LoaderView
 from ..finding import Cell, CellOutcome, LoaderSummary
@@ -74,11 +74,12 @@ def scan_extent(evidence: Evidence, view: LoaderView) -> dict[str, Any] | None:
     # A scan that ran again in a later attempt counts as it went then.
     attempt = max((record.attempt for record in evidence.about(view, ScanProgress)), default=0)
     ended = [scan for scan in evidence.about(view, ScanEnded) if scan.attempt >= attempt]
-    real = [scan for scan in ended if not scan.same_as]
+    real = distinct(ended)
     if ended and not real:
         return {"same_as": ended[0].same_as, "complete": True}
     progress = {r.pid: r for r in evidence.about(view, ScanProgress) if r.attempt == attempt}
-    unfinished = [p for pid, p in progress.items() if pid not in {scan.pid for scan in real}]
+    finished = {scan.pid for scan in ended if not scan.same_as}
+    unfinished = [p for pid, p in progress.items() if pid not in finished]
     parts: list[ScanEnded | ScanProgress] = [*real, *unfinished]
     totals = [part.total for part in real] + [view.facts.length for _ in unfinished]
     return {

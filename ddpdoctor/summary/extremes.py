@@ -90,7 +90,7 @@ def lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
         for limit in limits_of(evidence, view)
     ]
     if learnt:
-        yield "learnt", _first_of(learnt, _LIMITS_SHOWN)
+        yield "learnt", _first_of(list(dict.fromkeys(learnt)), _LIMITS_SHOWN)
     elif evidence.command == "scan-dataset" and evidence.reached_training:
         yield "learnt", "no limits: no field was seen to index a table or a loss"
     dealt = [

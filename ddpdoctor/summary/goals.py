@@ -12,7 +12,7 @@ from ..evidence.devices import DeviceInChild, DeviceInThread, HandOff
 from ..evidence.job import Finished, NotExamined, Patched, ScriptStarted
 from ..evidence.loaders import LoaderBuilt, LoaderTaken, Trial
 from ..evidence.rehearsal import Collective, LoopEnded, Stepped
-from ..evidence.scan import UNDECODED, BadSample, IdleDataset, ScanEnded, topic_of
+from ..evidence.scan import UNDECODED, BadSample, IdleDataset, ScanEnded, distinct, topic_of
 from ..evidence.splits import Fingerprinted
 from ..evidence.units import counted
 from ..evidence.view import Evidence, LoaderView
@@ -206,7 +206,7 @@ def _of_scan(evidence: Evidence, view: LoaderView) -> Iterator[NotExamined]:
     if unlisted := sum(n for topic, n in counts if not topic.startswith(_BY_DESIGN)):
         what = f"{counted(unlisted, 'more bad sample')} of {view.name}"
         yield NotExamined(what, "there are too many to list; fix those shown and scan again")
-    if sum(not s.same_as for s in ended) > 1 and evidence.world_size > evidence.ranks_run:
+    if len(distinct(ended)) > 1 and evidence.world_size > evidence.ranks_run:
         what = f"the samples of {view.name} on the ranks that did not run"
         yield NotExamined(what, "each rank has its own; --nproc runs more ranks", blocking=True)
     yield from _not_loaded_by_our_doing(evidence, view)

@@ -70,6 +70,27 @@ def test_streams_without_an_end_are_scanned_once_each_until_they_come_round(job)
     assert [sample["files"] for sample in finding["samples"]] == [["5.txt"]]
 
 
+@pytest.mark.parametrize(("first", "status", "count"), [("0", 0, 4), ("4 * rank", 3, 8)])
+def test_ranks_whose_rounds_are_equal_stand_for_all(job, first, status, count):
+    job.script(f"""
+        import random
+
+        class Rounds(IterableDataset):
+            def __iter__(self):
+                numbers = list(range({first}, {first} + 4))
+                while True:
+                    random.shuffle(numbers)
+                    yield from numbers
+
+        torch.distributed.init_process_group("gloo")
+        rank = torch.distributed.get_rank()
+        next(iter(DataLoader(Rounds(), 2)))
+    """)
+    result = job.run("scan-dataset", "--", "torchrun", "--nproc-per-node", "4", "train.py")
+    assert (result.status, result.report["loaders"][0]["scan"]["scanned"]) == (status, count)
+    assert ("ranks that did not run" in result.not_examined()) == bool(status)
+
+
 def test_a_loop_that_counts_its_own_batches_gets_them_all_in_one_run(job):
     job.script("""
         def batches():

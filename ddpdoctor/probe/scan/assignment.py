@@ -57,5 +57,5 @@ class Findings:
     bookmark: dict[str, Any] = field(default_factory=dict)
     # With a stream's last findings: why it was left, or empty if it came to its end.
     ending: str | None = None
-    # The samples of one round, if it has no end and was seen to repeat itself.
-    round_length: int = 0
+    # If it was seen to repeat itself: the samples of one round, and the sum of their digests.
+    round: tuple[int, int] | None = None

@@ -70,8 +70,8 @@ class Rounds:
         self._known: set[int] = set()
         self._every = 1
         self._files: set[str] = set()
-        # The samples of one round, once they have all come again.
-        self.length = 0
+        # The samples of one round and the sum of their digests, once they have all come again.
+        self.length = self.content = 0
 
     def take(self) -> Any:
         """The stream's next sample, or `REPEAT`."""
@@ -132,7 +132,7 @@ class Rounds:
         if len(self._known) < 2 or (ended.samples, ended.content) != (first.samples, first.content):
             self._give_up()
         elif ended is not first and time.monotonic() >= self._due:
-            self.length = ended.samples
+            self.length, self.content = ended.samples, ended.content
 
     def _give_up(self) -> None:
         self._frame = self._current = None

@@ -33,8 +33,8 @@ class StreamSweep(Sweep):
         self._endings: dict[int, str] = {}
         # By worker: the samples from before a resume that did not have to be scanned again.
         self._resumed: dict[int, int] = {}
-        # By worker: those that came again, in a stream that goes round.
-        self._repeats: dict[int, int] = {}
+        # By worker, in a stream that goes round: the length and the content of a round.
+        self._rounds: dict[int, tuple[int, int]] = {}
         # If it proves long, several workers read it again, and its faults get other positions.
         self._is_tentative = self._is_long = False
 
@@ -56,7 +56,9 @@ class StreamSweep(Sweep):
             self._cut_short = ScanEnded.OTHER_SHARDS
         ended = self._ended(seconds, sum(self._resumed.values()))
         if not self._cut_short:
-            ended.repeats = sum(self._repeats.values())
+            ended.repeats = sum(self._loaded[n] - length for n, (length, _) in self._rounds.items())
+            if self._rounds.keys() == self._loaded.keys():
+                ended.content = sum(content for _, content in self._rounds.values())
             ended.total = ended.done = ended.done - ended.repeats
         self._conclude(ended)
 
@@ -146,7 +148,7 @@ class StreamSweep(Sweep):
         is_unbounded = self._total is None and not plan.limit and not plan.deadline
         if found.ending is not None:
             self._endings[worker] = found.ending
-            self._repeats[worker] = found.stop - found.round_length if found.round_length else 0
+            self._rounds.update({worker: found.round} if found.round else {})
         elif self._is_tentative and seconds > _SHORT_SECONDS:
             self._is_long, self._cut_short = True, "it is to be read again, by several workers"
         elif is_unbounded and seconds > _UNBOUNDED_SECONDS:

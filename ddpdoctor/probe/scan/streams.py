@@ -101,7 +101,7 @@ class StreamScanner(Scanner):
                     "state": state,
                 }
             if self._rounds is not None and self._rounds.length:
-                ending, self._found.round_length = "", self._rounds.length
+                ending, self._found.round = "", (self._rounds.length, self._rounds.content)
                 break
             if len(self._in_hand) >= self._job.batch_size:
                 self._collate_stream()
