@@ -88,7 +88,7 @@ def test_ranks_whose_rounds_are_equal_stand_for_all(job, first, status, count):
     """)
     result = job.run("scan-dataset", "--", "torchrun", "--nproc-per-node", "4", "train.py")
     assert (result.status, result.report["loaders"][0]["scan"]["scanned"]) == (status, count)
-    assert ("ranks that did not run" in result.not_examined()) == bool(status)
+    assert ("ranks that did not run" in result.not_examined) == bool(status)
 
 
 def test_a_loop_that_counts_its_own_batches_gets_them_all_in_one_run(job):

@@ -46,6 +46,10 @@ def begin(worker: int) -> Watch:
     return _current[0]
 
 
+def has_begun() -> bool:
+    return bool(_current)
+
+
 def end() -> None:
     _current.clear()
 

@@ -76,6 +76,7 @@ INTEGRATION = Integration(
     },
     tells={
         import_hooks.LARGE_PACKAGES: ["torch"],
+        events.became_worker: [loaders.hurry_worker],
         attribution.EXPLAINERS: [fake_group.explain],
         frames.RELAYED_ERRORS: [errors.FROM_A_WORKER],
         value_types.ARRAYS: [tensors.Tensor()],
