@@ -19,13 +19,13 @@ def start() -> None:
     from ..protocol.plan import FOLDER_VARIABLE, RunFolder
     from .core import stack_dumps
     from .core.process import process
-    from .guard import files
+    from .guard import imports
 
     folder = RunFolder(os.environ[FOLDER_VARIABLE])
     with open(folder.plan, "rb") as file:
         process.join_run(decode(file.read()), folder, Writer(folder.evidence).write)
     stack_dumps.arm()
-    files.spare_imports()
+    imports.install()
     from . import features  # only now, as it is most of the probe
 
     features.install()

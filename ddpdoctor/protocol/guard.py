@@ -10,6 +10,8 @@ from typing import Literal
 
 # A read of an absolute path ignores the folder's descriptor. With this one it is not trapped.
 UNTRAPPED = -7007
+# Nor is the listing of a folder into a buffer of this size.
+UNTRAPPED_LISTING = 7007
 LARGEST_COPY = 1 << 30
 REQUEST_PREFIX = "/proc/ddpdoctor/"
 Request = Literal[

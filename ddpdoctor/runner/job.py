@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import select
+import signal
 import threading
 from collections.abc import Callable, Iterator
 
@@ -83,6 +84,8 @@ class Job:
         assert self._keeper.stdin is not None
         with contextlib.suppress(OSError):
             self._keeper.stdin.write(f"{line}\n".encode())
+        if self.pid:  # it listens by then, and need not wait for its next tick
+            self._keeper.send_signal(signal.SIGALRM)
 
     def processes(self) -> list[psutil.Process]:
         try:

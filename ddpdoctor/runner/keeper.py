@@ -63,11 +63,11 @@ class Keeper:
     def _follow_job(self) -> None:
         tracer = self._guard.tracer
         job = tracer.start(self._become_job)
+        signal.signal(signal.SIGALRM, self._tick)
         _tell(pid=job.pid)
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         with contextlib.suppress(ValueError):  # it holds one for each process of the job
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        signal.signal(signal.SIGALRM, self._tick)
         # It must repeat by itself: a signal that comes just before a wait begins does not end it.
         signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
         with contextlib.suppress(ChildProcessError):

@@ -57,6 +57,35 @@ def test_the_job_sees_its_own_changes_and_the_user_does_not(job):
     assert "log.txt" in result.report["guard"]["diverted"]
 
 
+def test_imports_find_the_modules_that_the_job_sees(job):
+    for number in range(400):  # more than one call can list
+        job.write(f"plain/module_number_{number}.py", "")
+    for name in ("changed/deleted.py", "changed/kept.py", "old/moved.py"):
+        job.write(name, "")
+    (job.folder / "link").symlink_to("changed")
+    job.write(
+        "train.py",
+        """
+        import os
+        from importlib.machinery import PathFinder
+
+        def has(folder, name):
+            return PathFinder.find_spec(name, [os.path.abspath(folder)]) is not None
+
+        os.remove("changed/deleted.py")
+        os.rename("old", "new")
+        os.mkdir("made")
+        for folder in ("changed", "made"):
+            open(f"{folder}/written.py", "w").close()
+        assert all(has("plain", f"module_number_{number}") for number in range(400))
+        for folder in ("changed", "link"):
+            assert has(folder, "kept") and has(folder, "written") and not has(folder, "deleted")
+        assert has("made", "written") and has("new", "moved") and not has("old", "moved")
+        """,
+    )
+    job.check().assert_ran_to_its_end()
+
+
 def test_native_writers_are_diverted(job):
     job.write("model.pt", "precious")
     result = job.script("""

@@ -29,6 +29,14 @@ def test_a_stand_in_that_cannot_be_set_up_makes_the_run_incomplete(job):
     assert "the stand-in NPU needs a later torch" in result.not_examined
 
 
+def test_torch_still_knows_the_line_that_registered_an_operator(job):
+    job.script("""
+        import inspect
+        from torch._library.utils import get_source
+        assert get_source(1) == f"{__file__}:{inspect.currentframe().f_lineno}"
+    """).check().assert_ran_to_its_end()  # fmt: skip
+
+
 def test_the_modules_that_need_torch_can_each_be_imported_alone():
     program = (
         "import importlib, sys\n"

@@ -18,6 +18,7 @@ from ...protocol.clock import shared_seconds
 from ...protocol.heartbeat import Heartbeat
 from ...protocol.plan import Plan, RunFolder
 from ...protocol.seat import SEAT_VARIABLE, Seat
+from ...protocol.view import mode_of
 from . import events
 
 Role = Literal["job", "worker"]
@@ -93,6 +94,8 @@ class Process:
 
     def claim(self, name: str) -> bool:
         """True in the first process of the job that asks."""
+        if mode_of(self.folder.note(name)):  # this costs no trap
+            return False
         try:
             # Not os.open, which would count as a file that the job reads.
             os.close(posix.open(self.folder.note(name), os.O_CREAT | os.O_EXCL))

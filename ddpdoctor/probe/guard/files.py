@@ -21,8 +21,8 @@ from typing import Any
 
 from ...protocol.guard import UNTRAPPED
 from ...protocol.view import View, is_within
-from ..core import events, patching
-from ..core.patching import Call, replace, wrap
+from ..core import events
+from ..core.patching import Call
 from ..core.process import process
 from ..introspect import descriptors
 
@@ -33,7 +33,6 @@ _OF_THE_SYSTEM = re.compile(
 )
 _CODE = re.compile(r"/(site|dist)-packages(/|$)|/lib/python\d|\.(pyc?|so[.\d]*)$")
 _PATHS = (str, bytes, os.PathLike)
-_IMPORTER = "_frozen_importlib_external"
 _real_open = io.open
 
 
@@ -98,6 +97,13 @@ def is_unchanged(path: Any) -> bool:
     return view().locate(found) == found
 
 
+def if_untouched(folder: str) -> str:
+    """Its real path, if that has just the entries that the job sees; else nothing."""
+    seen = view()
+    found, is_plain = seen.resolve(_absolute(seen, folder), True, os.getpid())
+    return found if is_plain and seen.node(found) is None else ""
+
+
 def is_protected(path: str) -> bool:
     """Whether a change to this resolved path would be diverted."""
     plan = process.plan
@@ -152,7 +158,7 @@ def _untrapped(path: Any, follow: bool) -> str:
     return real
 
 
-def _open_untrapped(path: Any, flags: int, mode: int = 0) -> int:
+def open_untrapped(path: Any, flags: int, mode: int = 0) -> int:
     """Most files are no links, and the kernel tells that at no cost."""
     try:
         return posix.open(_untrapped(path, False), flags | os.O_NOFOLLOW, mode, dir_fd=UNTRAPPED)
@@ -167,7 +173,7 @@ def _os_open(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = N
         note_read(path)
     if not flags & (_WRITING | os.O_PATH) and dir_fd is None and isinstance(path, _PATHS):
         try:
-            return _open_untrapped(path, flags, mode)
+            return open_untrapped(path, flags, mode)
         except (OSError, ValueError):
             pass
     descriptor = posix.open(path, flags, mode, dir_fd=dir_fd)
@@ -185,7 +191,7 @@ def _open(file: Any, *args: Any, **kwargs: Any) -> Any:
     return _real_open(file, *args, **kwargs)
 
 
-def _stat(follows: bool, path: Any, **kwargs: Any) -> os.stat_result:
+def status_of(follows: bool, path: Any, **kwargs: Any) -> os.stat_result:
     if not kwargs and isinstance(path, _PATHS):
         try:
             status = posix.lstat(_untrapped(path, False), dir_fd=UNTRAPPED)
@@ -200,15 +206,6 @@ def _stat(follows: bool, path: Any, **kwargs: Any) -> os.stat_result:
         except (OSError, ValueError):
             pass
     return (posix.stat if follows else posix.lstat)(path, **kwargs)
-
-
-def _read_module(real: Call, loader: Any, path: Any) -> Any:
-    try:
-        descriptor = _open_untrapped(path, os.O_RDONLY)
-    except (OSError, ValueError):
-        return real(loader, path)
-    with io.FileIO(descriptor) as file:
-        return file.read()
 
 
 def _give_name(real: Call, src: Any, dst: Any, **kwargs: Any) -> None:
@@ -237,20 +234,11 @@ class _Builtin:
         return self._name
 
 
-def spare_imports() -> None:
-    """Importing a framework looks at thousands of files."""
-    view()
-    patching.install(
-        replace(_IMPORTER, "_path_stat", lambda real: functools.partial(_stat, True)),
-        wrap(_IMPORTER, "FileLoader.get_data", _read_module),
-    )
-
-
 def install() -> None:
     replacements: dict[str, Callable[..., Any]] = {
         "open": _os_open,
-        "stat": functools.partial(_stat, True),
-        "lstat": functools.partial(_stat, False),
+        "stat": functools.partial(status_of, True),
+        "lstat": functools.partial(status_of, False),
         **dict.fromkeys(("rename", "replace"), functools.partial(_give_name, posix.replace)),
         "link": functools.partial(_give_name, posix.link),
         **{name: getattr(posix, name) for name in ("unlink", "remove", "listdir", "scandir")},

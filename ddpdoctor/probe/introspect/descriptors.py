@@ -10,8 +10,10 @@ import resource
 import stat
 import sys
 
+from ...protocol.guard import UNTRAPPED
 from ..core.process import process
 from ..core.registry import Registry
+from . import folders
 
 # How the names of the files begin in which a framework shares tensors between processes.
 TENSOR_FILES: Registry[str] = Registry()
@@ -19,13 +21,13 @@ _FOLDER = "/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"
 
 
 def all_open() -> list[int]:
-    return [int(name) for name in posix.listdir(_FOLDER)]
+    return [int(name) for name in folders.names_in(_FOLDER)]
 
 
 def real_path(descriptor: int) -> str:
     if sys.platform == "darwin":
         return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
-    return posix.readlink(f"/proc/self/fd/{descriptor}")
+    return posix.readlink(f"/proc/self/fd/{descriptor}", dir_fd=UNTRAPPED)
 
 
 def is_tensor_file(path: str) -> bool:
@@ -57,7 +59,7 @@ def count() -> int:
 
 def _is_tensor(descriptor: int) -> bool:
     try:
-        return is_tensor_file(posix.readlink(f"{_FOLDER}/{descriptor}"))
+        return is_tensor_file(real_path(descriptor))
     except OSError:
         return False
 

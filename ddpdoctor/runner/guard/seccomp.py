@@ -9,7 +9,7 @@ import os
 import struct
 from collections.abc import Iterable
 
-from ...protocol.guard import UNTRAPPED
+from ...protocol.guard import UNTRAPPED, UNTRAPPED_LISTING
 from .abi import ABI, LAST_KNOWN_CALL
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -44,6 +44,7 @@ def _rules(trapped: Iterable[str]) -> dict[str, list[Step]]:
         # With this flag and no name it is an fstat, which concerns an open file.
         "newfstatat": _if(_EQUAL, 3, EMPTY_PATH, _ALLOW) + by_the_probe + trace,
         "readlinkat": by_the_probe + trace,
+        "getdents64": _if(_EQUAL, 2, UNTRAPPED_LISTING, _ALLOW) + trace,
         "mmap": _unless_bit(2, mmap.PROT_WRITE, _ALLOW)
         + _unless_bit(3, mmap.MAP_SHARED, _ALLOW)
         + trace,

@@ -33,6 +33,7 @@ from . import (
     native_files,
     provenance,
     sharing,
+    start_up,
     steps,
     tensors,
     torch_npu,
@@ -58,6 +59,7 @@ INTEGRATION = Integration(
     is_framework=True,
     patches={
         "guard": native_files.PATCHES,
+        "script": start_up.PATCHES,
         "launch": [*fake_group.PATCHES, *groups.PATCHES, *model_splits.PATCHES],
         "devices": [*backends.PATCHES, *torch_npu.PATCHES, *sharing.PATCHES, *accelerator.PATCHES],
         "loaders": loaders.PATCHES,
@@ -76,7 +78,7 @@ INTEGRATION = Integration(
     },
     tells={
         import_hooks.LARGE_PACKAGES: ["torch"],
-        events.became_worker: [loaders.hurry_worker],
+        events.became_worker: [start_up.hurry_worker],
         attribution.EXPLAINERS: [fake_group.explain],
         frames.RELAYED_ERRORS: [errors.FROM_A_WORKER],
         value_types.ARRAYS: [tensors.Tensor()],

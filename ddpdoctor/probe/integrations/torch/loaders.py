@@ -13,7 +13,6 @@ from typing import Any
 
 from ....evidence.job import NotExamined
 from ....evidence.loaders import Trial
-from ...core import patching
 from ...core.patching import Call, wrap
 from ...core.process import process
 from ...devices.context import context
@@ -193,16 +192,6 @@ def _on_iterator(real: Call, iterator: Any, loader: Any, *args: Any, **kwargs: A
         what = f"the loaders of {kind.__module__.partition('.')[0]} ({kind.__name__})"
         process.emit(NotExamined(what, "they are not torch's DataLoader"))
     real(iterator, loader, *args, **kwargs)
-
-
-def _stack_once_begun(real: Call, /, *args: Any, **kwargs: Any) -> Any:
-    return real(*args, **kwargs) if watch.has_begun() else []
-
-
-def hurry_worker() -> None:
-    """As torch seeds a worker, it reads the source of the whole stack, for errors of devices."""
-    if process.trial is not None:
-        patching.install(wrap("traceback", "format_stack", _stack_once_begun))
 
 
 def _next_index(real: Call, iterator: Any) -> Any:
