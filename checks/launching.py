@@ -83,7 +83,8 @@ def _of_crash(evidence: Evidence, crash: Crash) -> Iterator[Finding]:
 def _bind_first(evidence: Evidence) -> Fix:
     kind = next((seen.kind for seen in evidence.of(Accelerator)), "cuda")
     return Fix(
-        "Give each rank the device of its LOCAL_RANK, before the process group is made.",
+        "Give each rank the device of its LOCAL_RANK, before the process group is made. "
+        "Under mp.spawn, use the first argument of the rank's function in its place.",
         f'torch.{kind}.set_device(int(os.environ["LOCAL_RANK"]))\ndist.init_process_group(...)',
     )
 

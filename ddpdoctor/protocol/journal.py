@@ -10,6 +10,7 @@ Action = Literal[
     "own",  # PATH: the layer's copy is now the file, or a new folder
     "touch",  # FOLDER: its times are now those of its twin in the layer
     "mode",  # FOLDER, MODE: and these are its permissions
+    "folder",  # PATH, TIME: the job made it then
     "hide",  # PATH: it was deleted
     "restore",  # PATH: the real one shows again
     "move",  # TARGET, SOURCE

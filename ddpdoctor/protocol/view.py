@@ -7,6 +7,7 @@ job sees it unless it is called `real`.
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import posix
@@ -79,6 +80,7 @@ class View:
         self.root = Node(None, "", "", False)
         self.added: set[str] = set()
         self.written: set[str] = set()
+        self.folders_made_at: dict[str, float] = {}
         self.unwritable: set[str] = set()
         self.read_only: list[str] = []
         self.denials: dict[int, Denial] = {}
@@ -87,6 +89,14 @@ class View:
         self._plain_folders: dict[str, str] = {}
         # As they were spelt: those in which, and on the way to which, the job has changed nothing.
         self.untouched_folders: set[str] = set()
+
+    @classmethod
+    def as_it_is_now(cls, folder: RunFolder) -> View:
+        """It does not follow later changes."""
+        view = cls(folder)
+        with contextlib.closing(view.journal):
+            view.refresh()
+        return view
 
     def refresh(self) -> None:
         if self.journal.has_news():
@@ -232,6 +242,8 @@ class View:
             self.forget_folders()
         elif action == "write":
             self.written.add(subject)
+        elif action == "folder":
+            self.folders_made_at[subject] = float(details[0])
         elif action == "unwritable":
             self.unwritable.add(subject)
         elif action == "read-only":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import time
 from collections.abc import Callable
@@ -109,9 +108,7 @@ def run(
 
 
 def _add_guards_account(result: Attempt, folder: RunFolder) -> None:
-    view = View(folder)
-    with contextlib.closing(view.journal):
-        view.refresh()
+    view = View.as_it_is_now(folder)
     result.end.diverted = changes.diverted(view, {use.path for use in result.of(FileUse)})
     result.end.written = changes.written(view)
     if view.unwritable:

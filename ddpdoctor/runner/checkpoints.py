@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 import os
 import re
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from ..evidence.base import Record
 from ..evidence.full_size import STUB, Checkpoints, Saving, ShapeOnly
-from ..evidence.rehearsal import FileUse
+from ..evidence.rehearsal import FileUse, Stepped
 from ..protocol.plan import RunFolder
 from ..protocol.view import View
 from .attempt import Attempt
@@ -65,6 +66,10 @@ def count_in_real_job(saves: list[Saving], left: int, is_any_removed: bool) -> i
         for site in sites
         if (period := _period(site, saves))
     ]
+    is_in_last_turn = any(last.counters[s].value + 1 == last.counters[s].turns for s in sites)
+    if not counts and is_in_last_turn and left > 1:  # that one need not keep to the period
+        earlier = count_in_real_job(saves[:-1], left - 1, is_any_removed)
+        return earlier and earlier + 1
     return min(filter(None, counts), default=None) if counts else left
 
 
@@ -82,6 +87,13 @@ def checkpoint_names(saves: list[Saving], made: set[str]) -> dict[str, str]:
     return {path: folder if folder in whole else path for path, folder in folders.items()}
 
 
+def _folders_of_runs(result: Attempt, view: View) -> set[str]:
+    """Those that were made before the first step, and saved to after it."""
+    began = min((step.time for step in result.of(Stepped)), default=math.inf)
+    later = {os.path.dirname(save.path) for save in result.of(Saving) if save.time > began}
+    return {folder for folder in later if view.folders_made_at.get(folder, math.inf) < began}
+
+
 def _latest_size(saves: list[Saving], sizes: dict[str, int]) -> int:
     """An early checkpoint may still lack the optimizer's state."""
     present = [save for save in saves if save.path in sizes]
@@ -90,11 +102,10 @@ def _latest_size(saves: list[Saving], sizes: dict[str, int]) -> int:
 
 
 def kept_by(result: Attempt, folder: RunFolder) -> list[Record]:
-    view, has_stubs = View(folder), bool(result.of(ShapeOnly))
-    with contextlib.closing(view.journal):
-        view.refresh()
+    view, has_stubs = View.as_it_is_now(folder), bool(result.of(ShapeOnly))
     by_name: dict[str, list[Saving]] = defaultdict(list)
-    names = checkpoint_names(result.of(Saving), set(result.end.diverted))
+    made = set(result.end.diverted) - _folders_of_runs(result, view)
+    names = checkpoint_names(result.of(Saving), made)
     for save in result.of(Saving):
         by_name[_NUMBER.sub("N", names[save.path])].append(save)
     places = {use.path: use.place for use in result.of(FileUse) if use.is_write}

@@ -22,4 +22,4 @@ def late_branches(evidence: Evidence) -> Iterator[NotExamined]:
     missed -= {place_text(record.place) for record in evidence.of(Reached)}
     if missed and not evidence.crashes:
         what = f"the {'branches' if len(missed) > 1 else 'branch'} at {', '.join(sorted(missed))}"
-        yield NotExamined(what, "the shortened loops never met the condition")
+        yield NotExamined(what, "past their start, the shortened loops never met the condition")

@@ -336,6 +336,21 @@ def test_checkpoints_are_counted_through_drafts_links_and_a_runs_own_folder(job)
     ]
 
 
+def test_a_runs_folder_is_no_checkpoint_though_it_is_filled_in_one_go(job):
+    body = """
+    os.makedirs("save/resnet50-lr0.5")
+    for epoch in range(1, 1001):
+        for step in range(20):
+            train(model, optimizer)
+        if epoch % 50 == 0:
+            torch.save(model.state_dict(), f"save/resnet50-lr0.5/epoch_{epoch}.pt")
+    torch.save(model.state_dict(), "save/resnet50-lr0.5/last.pt")
+    """
+    saved = script(job, ALONE, body).rehearse().report["run"]["saved"].splitlines()
+    counts = [line.partition(": ")[2] for line in saved]
+    assert counts == ["4 GiB, 20 kept, 80 GiB in all", "4 GiB, 1 kept"]
+
+
 def test_beside_a_real_device_the_forecast_comes_from_the_stand_in(job):
     body = """
     is_real = not torch.cuda.is_available()  # this one cannot be used

@@ -7,6 +7,7 @@ import functools
 import mmap
 import os
 import stat
+import time
 from collections.abc import Callable
 
 from ...protocol.guard import too_large
@@ -109,9 +110,13 @@ class Writes:
     def _create(self, call: Call) -> Outcome:
         operand = _CREATING[call.name]
         place = operand.place(call, self._view, follow=False)
-        if call.name.startswith("mkdir") and self._layer.restores(place.path):
+        is_folder = call.name.startswith("mkdir")
+        if is_folder and self._layer.restores(place.path):
             return 0
-        return operand.redirect(place, self._layer.create(place.path))
+        real = self._layer.create(place.path)
+        if is_folder:
+            self._layer.log("folder", place.path, time.monotonic())
+        return operand.redirect(place, real)
 
     def _entry(self, call: Call, operand: Operand) -> Place:
         """A name that is to be removed or replaced."""

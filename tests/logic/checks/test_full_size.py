@@ -198,6 +198,8 @@ def save(name, epoch, turn=None, periods=(), fold=0):
         ([save("best-0.pt", 0), save("best-50.pt", 50, 3)], 2, 2),
         ([save("e10.pt", 10, 2, [10])], 1, 45),
         ([save("e29.pt", 29, 2, [30]), save("e59.pt", 59, 3, [30, 60])], 2, 15),
+        ([save("e0.pt", 0, 0, [25]), save("e25.pt", 25, 3, [25]), save("e449.pt", 449, 5)], 3, 19),
+        ([save("best-0.pt", 0), save("best-50.pt", 50, 3), save("best-449.pt", 449, 5)], 3, 3),
         ([save("resnet50.pt", 10, 2, [10])], 1, 1),
         ([save("gpt2.pt", 10, 2, [10], fold=1)], 1, 1),
         ([Saving("checkpoint-12", 0, is_by_trainer=True, kept=3)], 1, 3),
