@@ -16,7 +16,6 @@ from .launch import made_up_peers, rendezvous
 from .lifecycle import children, crashes, main_script, seeding, shutdown, stopping
 from .loaders import capture, fork_server, matrix, module_state, passes, trial, watch
 from .memory import forecast
-from .scan import session
 from .shortening import artifacts, feed, loops, producers, rewriter, saving, skipped_files
 from .training import checkpoints, made_up_values, midway, resume_options, too_large
 
@@ -40,6 +39,12 @@ def _install_matrix() -> None:
     patching.install(*trial.PATCHES)
 
 
+def _install_scan() -> None:
+    from .scan import session  # only now, as each process of the other commands would pay for it
+
+    session.install()
+
+
 # Each feature is followed by the integrations' patches for it. Where two patches wrap the same
 # function, the later one is further out: it sees the call first, and as the job made it.
 FEATURES = (
@@ -56,7 +61,7 @@ FEATURES = (
     Row("matrix", _only("check", "rehearse"), [_install_matrix, fork_server.install]),
     Row("first-step", lambda plan: not plan.trains),
     Row("seeding", lambda plan: plan.is_seeded, [seeding.install]),
-    Row("scan", _only("scan-dataset"), [session.install]),
+    Row("scan", _only("scan-dataset"), [_install_scan]),
     Row(
         "training",
         lambda plan: plan.trains,

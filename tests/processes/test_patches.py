@@ -29,11 +29,17 @@ def test_a_stand_in_that_cannot_be_set_up_makes_the_run_incomplete(job):
     assert "the stand-in NPU needs a later torch" in result.not_examined
 
 
-def test_torch_still_knows_the_line_that_registered_an_operator(job):
+def test_torch_still_knows_who_registered_an_operator(job):
     job.script("""
-        import inspect
+        import heapq, inspect, sys
         from torch._library.utils import get_source
         assert get_source(1) == f"{__file__}:{inspect.currentframe().f_lineno}"
+        callers = []
+        heapq.nsmallest(2, [1, 2, 3], key=lambda n: callers.append(sys._getframe(1)) or n)
+        assert inspect.getmodule(callers[0]) is heapq
+        assert inspect.getmodule(inspect.currentframe()) is sys.modules[__name__]
+        made = eval("__import__('sys')._getframe()", {"__name__": "heapq"})
+        assert inspect.getmodule(made) is inspect.getmodule.__wrapped__(made)
     """).check().assert_ran_to_its_end()  # fmt: skip
 
 

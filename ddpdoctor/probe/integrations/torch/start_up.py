@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import sys
+from types import FrameType
 from typing import Any
 
-from ...core import patching
-from ...core.patching import Call, replace, wrap
+from ...core import frames, patching
+from ...core.patching import Call, wrap
 from ...core.process import process
+from ...introspect import source
 from ...loaders import watch
 
 
-def _caller_of_registration(stacklevel: int) -> str:
-    """Torch asks `inspect` for this, which first resolves the path of every imported module."""
-    frame = sys._getframe(stacklevel)
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+def _module_of(real: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """Torch asks who registers each operator, and `inspect` resolves every module's path for that.
+
+    The user's script may be loaded under two names, so there `inspect` has the say.
+    """
+    if args and isinstance(frame := args[0], FrameType):
+        name, file = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
+        if source.file_of(name) == file and not frames.is_user_file(file):
+            return sys.modules[name]
+    return real(*args, **kwargs)
 
 
 def _stack_once_begun(real: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -27,4 +35,4 @@ def hurry_worker() -> None:
         patching.install(wrap("traceback", "format_stack", _stack_once_begun))
 
 
-PATCHES = [replace("torch._library.utils", "get_source", lambda real: _caller_of_registration)]
+PATCHES = [wrap("inspect", "getmodule", _module_of)]
