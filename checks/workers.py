@@ -73,7 +73,8 @@ def _symptom(
 def _only_under(view: LoaderView, results: list[TrialEnded]) -> str:
     """Return "fork" or "spawn" if only that kind of worker fails and the other works, else ""."""
     failing = {result.trial.method for result in results}
-    passing = {result.trial.method for result in view.cells if result.outcome == "ok"}
+    tried = [result for result in view.results if result.trial.purpose in ("matrix", "control")]
+    passing = {result.trial.method for result in tried if result.outcome == "ok"}
     if failing == {"fork"} and passing & {"spawn", "forkserver"}:
         return "fork"
     return "spawn" if failing <= {"spawn", "forkserver"} and "fork" in passing else ""

@@ -51,8 +51,9 @@ def _unscanned(whole: Report, last: Report) -> list[NotExamined]:
 
 def _each_cause_once(earlier: list[Finding], scanned: list[Finding]) -> list[Finding]:
     """A scan names all the samples behind what a trial or a step ran into."""
-    kept = [f for f in earlier if not any(s.samples and _covers(s, f) for s in scanned)]
-    more = [s for s in scanned if s.samples or not any(_covers(f, s) for f in kept)]
+    naming = [s for s in scanned if s.samples and not s.is_symptom]
+    kept = [f for f in earlier if not any(_covers(s, f) for s in naming)]
+    more = [s for s in scanned if s in naming or not any(_covers(f, s) for f in kept)]
     return sorted([*kept, *more], key=lambda finding: finding.rank)
 
 
@@ -65,7 +66,10 @@ def _covers(one: Finding, other: Finding) -> bool:
         return is_here or bool(one.cause and one.cause == other.cause)
     indexes = [sample["index"] for sample in one.samples]
     has_samples_of = bool(other.samples) and all(s["index"] in indexes for s in other.samples)
-    return other.is_symptom and (is_here or (has_samples_of and one.loader == other.loader))
+    has_samples_of &= one.loader == other.loader
+    if (one.check, other.check) == ("sample-invalid", "collate-error"):
+        return has_samples_of
+    return other.is_symptom and (is_here or has_samples_of)
 
 
 def _each_gap_once(earlier: list[NotExamined], scanned: list[NotExamined]) -> list[NotExamined]:

@@ -3,7 +3,7 @@
 import pytest
 
 from ddpdoctor import diagnosis, origin
-from ddpdoctor.evidence import Accelerator, Evidence, JobEnded
+from ddpdoctor.evidence import Accelerator, Evidence, JobEnded, Oddity, Sample
 from ddpdoctor.evidence.job import NotExamined, Part
 from ddpdoctor.report import opening
 
@@ -47,6 +47,27 @@ def test_a_scans_samples_take_the_place_of_the_trial_that_met_one_of_them():
     scanned.has_bad_samples("error", failure("OSError", "truncated", at=DECODING), [3, 40])
     (finding,) = combined(first, second).findings
     assert [sample["index"] for sample in finding.samples] == [3, 40]
+
+
+def test_an_odd_sample_that_breaks_a_batch_is_one_finding():
+    def checks_when_it_is(index):
+        (first, tried), (second, scanned) = rehearsal(), scan()
+        error = failure("TypeError", "None", at=DECODING)
+        tried.fails(error, stage="collate", index=[3])
+        odd = ("sample", "none", "dict", "None", 1, 64, [Sample(index)], "fails", error)
+        second.add(Oddity(scanned.facts.key, *odd))
+        return sorted(finding.check for finding in combined(first, second).findings)
+
+    assert checks_when_it_is(3) == ["sample-invalid"]
+    assert checks_when_it_is(40) == ["collate-error", "sample-invalid"]
+
+
+def test_a_worker_that_fails_in_both_parts_is_shown_with_the_whole_matrix():
+    (first, tried), (second, scanned) = rehearsal(), scan()
+    for loader in (tried, scanned):
+        loader.fails(failure("OSError", "closed", at=DECODING), index=3)
+    (finding,) = combined(first, second).findings
+    assert (finding.check, len(finding.evidence["cells"])) == ("worker-error", 7)
 
 
 def test_a_crash_that_both_parts_meet_is_one_finding_and_another_is_its_own():

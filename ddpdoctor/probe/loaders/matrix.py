@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ...evidence.job import NotExamined
 from ...evidence.loaders import START_METHODS, Loader, Trial, TrialEnded
+from ...evidence.measures import Inventory
 from ..core.process import process
 from . import adapters, cells, fork_server, inventory, sampling, trial
 from .datasets import is_stream, stored_worker_count
@@ -26,11 +27,8 @@ def begin(tracked: TrackedLoader, facts: Loader) -> None:
         return
     if drawn and process.world_size > 1:
         sampling.report_for_ranks(tracked, drawn)
-    copied = sum(h.size for h in stock.holdings if h.kind in inventory.COPIED and h.is_pickled)
     for cell in facts.trials:
-        # The parent holds the pickle while each worker holds it and what it unpacks to.
-        needed = copied * (2 * cell.workers + 1)
-        if cell.workers and cell.method != "fork" and needed > process.plan.free_memory:
+        if not fits_in_memory(cell, stock):
             reason = "a copy of the dataset for each worker would not fit in memory"
             process.emit(TrialEnded(cell, "skipped", reason=reason))
         else:
@@ -42,6 +40,13 @@ def begin(tracked: TrackedLoader, facts: Loader) -> None:
     for extra in _follow_ups(tracked, facts):
         if _is_due(extra):
             cells.run_follow_up(tracked, extra)
+
+
+def fits_in_memory(cell: Trial, stock: Inventory) -> bool:
+    """The parent holds the pickle while each worker holds it and what it unpacks to."""
+    copied = sum(h.size for h in stock.holdings if h.kind in inventory.COPIED and h.is_pickled)
+    needed = copied * (2 * cell.workers + 1)
+    return not cell.workers or cell.method == "fork" or needed <= process.plan.free_memory
 
 
 def _lets_training_go_first(tracked: TrackedLoader, facts: Loader) -> bool:

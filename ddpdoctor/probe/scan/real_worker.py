@@ -38,7 +38,7 @@ def plan_trial(
     elif not facts.stream:
         _make_batch(tracked, selection.job, sweep, bad, sizes[:2])
     has_work = not bad if facts.stream else bool(tracked.index_batches)
-    if tracked.key in process.plan.working_loaders and not feeds_job:
+    if tracked.key in process.plan.working_loaders and not (feeds_job or (sweep and sweep.doubted)):
         has_work &= len(sizes) > 1 and (facts.batch_size or 1) > 1
     if has_work and not facts.is_idle and not (facts.assumed and facts.default_collate):
         workers = min(facts.workers, 1)
@@ -63,6 +63,8 @@ def _make_batch(
         positions = chain(
             sizes if facts.shuffled else range(start, min(start + size, len(keys))), positions
         )
+    if sweep and (doubted := sweep.doubted):
+        positions = chain(doubted, (p for p in positions if p not in doubted))
     is_known = not (sweep and sweep.results.unlisted.get("error"))
     usable = (position for position in positions if is_known and position not in bad)
     good = [keys[position] for position in islice(usable, size)]

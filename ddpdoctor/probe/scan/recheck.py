@@ -44,6 +44,7 @@ class Recheck:
         """`run` gives each task a process of its own."""
         self._job, self._results, self._drawn, self._run = assignment, results, drawn, run
         self.unusable: set[int] = set()
+        self.repeated: list[Fault] = []
         # By the id of a fault that was tried again: the files of the one load that had it.
         self._first_read: dict[int, list[str]] = {}
 
@@ -90,6 +91,7 @@ class Recheck:
                 same = next((other for other in again if other.topic == fault.topic), None)
                 self._first_read[id(fault)] = fault.files or (read if same else [])
                 fault.files = [*fault.files, *read]
+                self.repeated += [fault] * (same is not None)
                 if same is not None and not fault.failure.frames:
                     fault.failure = same.failure
                 if same is not None and same.failure.type == "SIGKILL":

@@ -19,7 +19,7 @@ from ..lifecycle import stopping
 from ..loaders import adapters, capture, inventory, replay
 from ..loaders.datasets import identity_of
 from ..loaders.tracked_loader import TrackedLoader
-from . import batches, fingerprints, handlers, real_worker, trials
+from . import batches, fingerprints, forking, handlers, real_worker, trials
 from .assignment import Assignment
 from .dealer import dealer
 from .learning import learning
@@ -174,6 +174,7 @@ def _scan_once(tracked: TrackedLoader, selection: Selection) -> Sweep | None:
     sweep = _sweep(
         selection, _limits_for(facts), name, partial(real_worker.try_meanwhile, tracked, selection)
     )
+    forking.clear_samples(tracked, job, sweep)
     _state.scanned[identity] = (tracked, sweep)
     return sweep
 

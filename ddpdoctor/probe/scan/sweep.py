@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ...evidence.base import Attribution
 from ...evidence.job import NotExamined
 from ...evidence.scan import Sample, ScanEnded, ScanProgress
 from ...evidence.splits import Fingerprinted
@@ -40,6 +41,7 @@ class Sweep(abc.ABC):
         self._look_ends = process.now() + _LOOK_SECONDS
         self._has_small_samples = self._lacks_prints = False
         self.is_whole = False
+        self.doubted: list[int] = []
         # Samples of a stream, packed, by position.
         self.kept: dict[int, bytes] = {}
 
@@ -59,6 +61,20 @@ class Sweep(abc.ABC):
     def unusable(self) -> set[int]:
         faults = self.results.faults.values()
         return self._recheck.unusable | {f.position for f in faults if f.kind not in STILL_LOADS}
+
+    @property
+    def repeated(self) -> list[Fault]:
+        """The faults that came again when their samples were loaded alone."""
+        return self._recheck.repeated
+
+    def withdraw(self, faults: list[Fault], attribution: Attribution) -> None:
+        """Their samples count as not examined, and the job's own loader gets to try one."""
+        self.doubted.append(faults[0].position)
+        for fault in faults:
+            fault.failure.attribution = attribution
+            self._announce(fault)
+            self.results.unlisted.pop(fault.topic, None)
+            del self.results.faults[fault.position, fault.topic]
 
     def sample_at(self, position: int, read: list[str]) -> Sample:
         return self._recheck.sample(position, read)
