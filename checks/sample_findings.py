@@ -167,18 +167,25 @@ def with_files_blamed(
     finding: Finding, view: LoaderView, group: list[BadSample], verb: tuple[str, str]
 ) -> Finding:
     """Where samples mix files at random, leaving out the index that names one cures nothing."""
-    if not all(bad.blames_files for bad in group):
+    is_proved = all(bad.blames_files for bad in group)
+    if not (is_proved or all(bad.suspects_files for bad in group)):
+        return finding
+    finding.details = [line for line in finding.details if line[0] != "alone"]
+    finding.details.append(("mixed", "each sample draws other files at random, so any may meet it"))
+    no_cure = "Leaving samples out does not keep the others from drawing it."
+    if not is_proved:
+        finding.fix = Fix(
+            "The sample loads with other draws, so look for the cause in a file that is named "
+            f"here, or in a random transform. {no_cure}"
+        )
         return finding
     finding.title = f"{counted(len(group), 'file')} of {view.name} {verb[len(group) > 1]}"
     finding.evidence.update(count=len(group), blames_files=True)
     finding.evidence["several"] = f"files of {view.name} {verb[1]}"
     culprits = {shown(path) for bad in group for path in bad.sample.files}
     finding.explains += [r.trial.id for r in view.results if culprits & set(map(shown, r.files))]
-    finding.details = [line for line in finding.details if line[0] != "alone"]
-    finding.details.append(("mixed", "each sample draws other files at random, so any may meet it"))
     finding.fix = Fix(
-        "Repair the file, or take it out of the list that the dataset draws from. "
-        "Leaving samples out does not keep the others from drawing it."
+        f"Repair the file, or take it out of the list that the dataset draws from. {no_cure}"
     )
     return finding
 

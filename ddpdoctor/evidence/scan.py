@@ -96,6 +96,8 @@ class BadSample(Record):
     blames_files: bool = False
     # It only happened to draw such a file, for which another sample stands.
     is_bystander: bool = False
+    # It loads with other draws. Its files are those that it had drawn, and none is proved bad.
+    suspects_files: bool = False
 
     @property
     def topic(self) -> str:

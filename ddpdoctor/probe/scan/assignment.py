@@ -42,6 +42,7 @@ class Findings:
     stop: int = 0
     forms: dict[Signature, list[int]] = field(default_factory=dict)
     unlisted: Counter[str] = field(default_factory=Counter)
+    files: set[str] = field(default_factory=set)
     folders: set[tuple[str, str]] = field(default_factory=set)
     label_fields: set[str] = field(default_factory=set)
     # The path of a field that holds one integer, the folder of the sample's file, and the integer.

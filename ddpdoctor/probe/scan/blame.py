@@ -25,6 +25,8 @@ class Verdict:
     culprits: dict[tuple[int, str], list[str]] = field(default_factory=dict)
     # The faults of samples that only happened to draw such a file.
     bystanders: set[tuple[int, str]] = field(default_factory=set)
+    # Where one failure proves nothing: the files of that load which no good load has cleared.
+    suspects: dict[tuple[int, str], list[str]] = field(default_factory=dict)
 
 
 def mixes_files(alone: Alone, positions: list[int]) -> bool:
@@ -59,6 +61,8 @@ def find(alone: Alone, faults: list[Fault]) -> Verdict:
         elif counts[likeliest] > 1:
             verdict.culprits[key] = [likeliest]
             culprits.add(likeliest)
+        elif suspects and (fault.position, fault.kind) not in always:
+            verdict.suspects[key] = suspects
     return verdict
 
 

@@ -13,6 +13,7 @@ from ..core.process import process
 from . import saved
 from .assignment import Assignment, Findings
 from .cluster import Cluster
+from .drawing import Drawing
 from .pool import Slot, Task
 from .results import Fault, ScanResults
 from .sweep import Sweep
@@ -46,6 +47,7 @@ class RangeSweep(Sweep):
         self._histories: dict[int, list[int]] = {}
         self._fatal_batches: list[Fault] = []
         self._hangs = 0
+        self._drawing = Drawing(self.facts.name)
 
     def run(self) -> None:
         if (stored := self._saver.stored()) is not None:
@@ -61,6 +63,7 @@ class RangeSweep(Sweep):
         seconds = time.monotonic() - self._started
         self._saver.save(now=True)
         if self._is_the_scan and (self._cluster is None or self._cluster.is_first):
+            self._draw_more()
             self._recheck.at_faults(self._histories)
             self._recheck.at_mixed_files()
             self._recheck.at_oddities()
@@ -69,6 +72,15 @@ class RangeSweep(Sweep):
         if self._cluster is not None:
             ended.nodes, ended.lost_nodes = self._cluster.nodes, self._cluster.lost
         self._conclude(ended)
+
+    def _draw_more(self) -> None:
+        is_partial = self._why_narrowed() not in ("", ScanEnded.OTHER_SHARDS)
+        if self._cut_short or is_partial or not self.facts.framework:
+            return
+        faults = self._drawing.go_on(self._pool, self.results, self._tick)
+        for fault in faults:
+            self._note(fault)
+        self._saver.save(now=bool(faults))
 
     def _to_save(self) -> dict[str, Any]:
         """With what the other nodes have published, until that has been gathered."""
@@ -143,6 +155,7 @@ class RangeSweep(Sweep):
     def _note_loaded(self, slot: Slot, found: Findings) -> None:
         self.results.mark_done(found.start, found.stop)
         self._saver.note_folders(found.folders)
+        self._drawing.note_loaded(found)
         slot.history = [*slot.history[-100:], range(found.start, found.stop)]
         rate = (found.stop - found.start) / max(time.monotonic() - slot.given_at, 1e-6)
         seconds = _CHUNK_SECONDS_OF_A_LOOK if self._job.purpose == "look" else _CHUNK_SECONDS

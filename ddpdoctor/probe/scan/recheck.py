@@ -47,6 +47,8 @@ class Recheck:
         self.repeated: list[Fault] = []
         # By the id of a fault that was tried again: the files of the one load that had it.
         self._first_read: dict[int, list[str]] = {}
+        # The positions of crashes that an earlier sample was shown to set up.
+        self._set_up: set[int] = set()
 
     def record(self, fault: Fault) -> BadSample:
         sample = self.sample(fault.position, fault.files)
@@ -106,6 +108,7 @@ class Recheck:
         for position, record in sorted(intermittent, key=lambda pair: pair[0])[:_NARROWED_CRASHES]:
             earlier = self._what_sets_up(position, histories.get(position, []))
             if earlier is not None:
+                self._set_up.add(position)
                 record.after = self.sample(earlier, next(self._alone([earlier]), (0, [], []))[2])
                 process.emit(record)
 
@@ -130,6 +133,10 @@ class Recheck:
             if key in verdict.culprits or key in verdict.bystanders:
                 record = self.record(replace(fault, files=verdict.culprits.get(key, fault.files)))
                 record.blames_files, record.is_bystander = True, key in verdict.bystanders
+                process.emit(record)
+            elif key in verdict.suspects and fault.position not in self._set_up:
+                record = self.record(replace(fault, files=verdict.suspects[key]))
+                record.repeats, record.suspects_files = False, True
                 process.emit(record)
 
     def _worth_trying_again(self) -> dict[int, list[Fault]]:

@@ -146,7 +146,7 @@ class Scanner:
             events.file_read.add(self._note_file)
         found, self._found = self._found, Findings(stop)
         found.folders = {(p.rpartition("/")[0], os.path.splitext(p)[1]) for p in self._read_in_task}
-        self._read_in_task.clear()
+        found.files, self._read_in_task = self._read_in_task, set()
         found.stop = stop
         self._pipe.send((message, found))
 
@@ -319,6 +319,13 @@ class Scanner:
         guard.ask("watch")
         self._listener.takes_every_line, self._printer = True, None
         self.load_range(position, position + 1, [], singly=True)
+
+    def load_again(self, positions: range, full_topics: list[str]) -> None:
+        """For the sake of the files that they draw this time."""
+        self._printer, self._full_topics = None, full_topics
+        for position in positions:
+            self._inspect(position, self._get)
+        self._send_findings("done", 0)
 
     def load_in_turn(self, positions: list[int]) -> None:
         """Load them one after another, to see whether the process survives that."""

@@ -124,6 +124,12 @@ class TestSampleError(CheckExamples):
         run = scan("error", failure("StopIteration", ""))
         self.assert_found(run, "error", DECODING, "for the end of the epoch")
 
+    def test_finds_a_drawn_file_and_leaves_no_sample_out_for_it(self):
+        run = Run("scan-dataset")
+        run.loader().has_bad_samples("error", failure(), [3], repeats=False, suspects_files=True)
+        finding = self.assert_found(run, "error", DECODING, "loads with other draws")
+        assert not finding.fix.code
+
     def test_finds_the_index_behind_a_subset(self):
         run = Run("scan-dataset")
         run.add(BadSample(run.loader().key, "error", Sample(2, [], "Photos", 702), failure()))
