@@ -139,8 +139,10 @@ class Watch:
         self._adapter = adapter
 
     def inspect_if_asked(self) -> None:
-        def collate(sample: Any) -> Any:
-            return self._collate([sample] if self._batched else sample)
+        def collate(sample: Any) -> None:
+            # It is tried because it may change the sample in place, which the default never does.
+            if not self._adapter.is_default_collate(self._collate):
+                self._collate([sample] if self._batched else sample)
 
         if self._trial.purpose == "inspect":
             self._generators.stop()  # it seeds them all anew
