@@ -56,16 +56,20 @@ class RankWatch:
         now = self._stirred_at = self._now()
         self.spinning = set()
         for pid in self._running if self._has_real_device else ():
-            before, last = traces_of_work(pid), self._looks.get(pid)
-            stack = self._stack(pid)
-            is_still = last is not None and stack and (last.stack, last.traces) == (stack, before)
+            stack = self.stack_of(pid)
+            traces, last = traces_of_work(pid), self._looks.get(pid)
+            is_still = last is not None and stack and (last.stack, last.traces) == (stack, traces)
             since = last.since if last and is_still else now
-            # After the stack, since writing that leaves traces too.
-            self._looks[pid] = _Look(stack, traces_of_work(pid), since)
+            self._looks[pid] = _Look(stack, traces, since)
             self.spinning |= {pid} if now - since >= _STILL_SECONDS else set()
 
-    def _stack(self, pid: int) -> list[Frame]:
-        return ask_for_stack(pid, self._folder.stack(pid), self._plan.user_package)
+    def stack_of(self, pid: int) -> list[Frame]:
+        """Writing it leaves traces too, which are no sign that the process works."""
+        before, last = traces_of_work(pid), self._looks.get(pid)
+        stack = ask_for_stack(pid, self._folder.stack(pid), self._plan.user_package)
+        if last is not None and last.traces == before:
+            self._looks[pid] = last._replace(traces=traces_of_work(pid))
+        return stack
 
     def conclusion(self, idle: float) -> list[Record] | None:
         """What to record, if there is no point in going on."""
@@ -79,7 +83,7 @@ class RankWatch:
             return None
         self._looked_at = self._now()
         stacks = {
-            rank: self._looks[pid].stack if pid in self._looks else self._stack(pid)
+            rank: self._looks[pid].stack if pid in self._looks else self.stack_of(pid)
             for pid, rank in self._running.items()
         }
         # On a device a collective returns at once, and the rank waits at some later line.

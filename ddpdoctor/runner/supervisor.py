@@ -38,7 +38,7 @@ from ..evidence.scan import ScanEnded, ScanProgress, ScanSnapshot
 from ..paths import place_text
 from ..protocol.log import Reader, Writer
 from ..protocol.plan import NUDGE_SIGNAL, Plan, RunFolder
-from ..protocol.stacks import ask_for_stack, death, read_dump
+from ..protocol.stacks import death, read_dump
 from . import machine, scan_state
 from .activity import Activity, UsageMeter
 from .clock import JobClock
@@ -282,7 +282,7 @@ class Supervisor:
             return "diverged"
         is_parked = any(reason != "end" for reason in self._finished.values())
         all_arrived = len(self._participants) >= self._world_size
-        if is_parked and not waiting and (all_arrived or self._has_crashed):
+        if is_parked and not waiting and (all_arrived or self._has_crashed or self._is_deserted()):
             return "done"
         if self._asked_at is not None:
             if now - max(self._asked_at, self._heard_at) > _ANSWER_SECONDS:
@@ -305,6 +305,10 @@ class Supervisor:
                 with contextlib.suppress(OSError):
                     os.kill(pid, NUDGE_SIGNAL)
         return None
+
+    def _is_deserted(self) -> bool:
+        """Whether no process is left that could still come to a loader."""
+        return all(process.pid in self._finished for process in self._processes())
 
     def _is_launcher(self, pid: int) -> bool:
         return any(isinstance(r, Launched) and r.pid == pid for r in self.records)
@@ -333,8 +337,7 @@ class Supervisor:
         # Any other process may have become a program that the signal would kill.
         started = [r.pid for r in self.records if isinstance(r, (ScriptStarted, Participant))]
         for pid in filter(is_alive, dict.fromkeys(reversed(started))):
-            frames = ask_for_stack(pid, self._folder.stack(pid), self._plan.user_package)
-            if (place := innermost_user_frame(frames)) is not None:
+            if (place := innermost_user_frame(self._ranks.stack_of(pid))) is not None:
                 return place
         return None
 
