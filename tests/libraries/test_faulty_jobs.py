@@ -11,7 +11,6 @@ FAULTS = [
     ("lightning_datamodule", "check", "if worker else", "if False else", "duplicate-samples"),
     ("lightning_ddp", "rehearse", 'self.log("val_loss", self.loss(batch), sync_dist=True)',
      'self.log("val_loss", batch[2] if self.global_step else 0.0, sync_dist=True)', "late-crash"),
-    ("transformers_trainer", "check", '"labels": labels}', '"labels": labels.cuda()}', "device-in-worker"),
     ("accelerate_loop", "rehearse", "accelerator.print(torch.cat(scores).mean())",
      "accelerator.is_main_process and accelerator.reduce(scores[0])", "collective-mismatch"),
     ("datasets_mapped", "scan-dataset", "[n / 3000, 1.0]", "[float('nan') if n == 2500 else 1.0, 1.0]", "sample-invalid"),
@@ -23,8 +22,6 @@ FAULTS = [
     ("timm_prefetching", "scan-dataset", "    loader = ", "    open('pictures/0/8.png', 'w')\n    loader = ", "sample-warning"),
     ("paddle_parallel", "rehearse", "dist.all_reduce(loss.detach())", "{}['test']", "late-crash"),
     ("paddle_parallel", "rehearse", "if dist.get_rank() == 0:", "if dist.get_rank() == 0 and not dist.barrier():", "collective-mismatch"),
-    ("ignite_engine", "rehearse", 'metrics["accuracy"]', 'metrics["top1"]', "late-crash"),
-    ("ignite_engine", "rehearse", "train_loader.sampler.set_epoch", "print", "missing-set-epoch"),
     ("paddle_stream", "check", "if worker else", "if False else", "duplicate-samples"),
 ]  # fmt: skip
 
@@ -37,8 +34,18 @@ def test_fault(job, name, command, old, new, check):
     assert old in text
     result = run_from_its_launch_line(job, text.replace(old, new), command, CELLS[command])
     assert set(result.alarms()) == {check}, result
+    if command == "scan-dataset":
+        assert len(result.finding(check)["samples"]) == 1, result
     if name == "webdataset_shards":
         assert result.finding(check)["samples"][0]["files"], result
+
+
+def test_ignites_handlers_are_reached(job):
+    text = (HEALTHY / "ignite_engine.py").read_text()
+    text = text.replace('metrics["accuracy"]', 'metrics["top1"]')
+    text = text.replace("train_loader.sampler.set_epoch", "print")
+    result = run_from_its_launch_line(job, text, "rehearse", CELLS["rehearse"])
+    assert sorted(result.alarms()) == ["late-crash", "missing-set-epoch"], result
 
 
 PADDLE = """
@@ -144,5 +151,6 @@ def test_fix_leaves_the_move_to_a_trainer(job):
     text = (HEALTHY / "transformers_trainer.py").read_text()
     text = text.replace('"labels": labels}', '"labels": labels.cuda()}')
     result = run_from_its_launch_line(job, text, "fix", FORK_ONLY)
+    assert result.alarms() == ["device-in-worker"], result
     fix = result.finding("device-in-worker")["fix"]
     assert fix["verified"] and fix["diff"].count("\n+ ") == 1, result

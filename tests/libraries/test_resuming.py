@@ -5,7 +5,7 @@ import re
 import pytest
 
 from ..support import FORK_ONLY
-from .jobs import HEALTHY, run_from_its_launch_line
+from .jobs import HEALTHY
 
 LOOP = """
 def train(path):
@@ -59,6 +59,7 @@ def test_a_trainer(job, name, call):
     text, options = (HEALTHY / f"{name}.py").read_text(), (*FORK_ONLY, "--workers", "0")
     text, count = re.subn(r", ckpt_path=.*|resume_from_checkpoint=.*\)(?=\))", "", text)
     assert count == 1
-    resumed = run_from_its_launch_line(job, text, "rehearse", options).report["run"]["resumed"]
+    job.write("train.py", text)
+    resumed = job.run("rehearse", *options, "train.py").report["run"]["resumed"]
     assert call in resumed and "weights, optimizer state, learning rate" in resumed
     assert "which the script does not pass itself" in resumed

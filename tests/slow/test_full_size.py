@@ -16,9 +16,9 @@ from torch.nn import functional as F
 def large():
     return nn.Sequential(*(nn.Linear(8192, 8192, bias=False) for _ in range(16)))  # 4 GiB
 
-def train(model, optimizer, rows=32):
+def train(model, optimizer, shape=(32, 8192)):
     optimizer.zero_grad()
-    loss = model(torch.ones(rows, 8192, device="cuda")).mean()
+    loss = model(torch.ones(shape, device="cuda")).mean()
     loss.backward()
     optimizer.step()
     return loss
@@ -45,6 +45,7 @@ def on_eight(job, body, *options):
 
 def test_ddp_counts_its_buckets_and_real_tensors_still_travel(job):
     body = """
+    print("rank", rank, "of", dist.get_world_size(), "starts")
     model = nn.parallel.DistributedDataParallel(large().cuda())
     optimizer = torch.optim.SGD(model.parameters())
     if os.path.exists("last.pt"):
@@ -57,7 +58,7 @@ def test_ddp_counts_its_buckets_and_real_tensors_still_travel(job):
     if rank == 0:
         torch.save(model.state_dict(), "last.pt")
     """
-    result = on_eight(job, body, "--gpu-memory", "10G")
+    result = on_eight(job, body, "--gpu-memory", "10G", "-v")
     assert result.alarms() == ["device-memory"]
     finding = result.finding("device-memory")
     parts = finding["evidence"]["parts"]
@@ -68,35 +69,43 @@ def test_ddp_counts_its_buckets_and_real_tensors_still_travel(job):
     )
     assert "over 8 ranks" in finding["fix"]["summary"]
     assert result.report["run"]["resumed"] == "from last.pt"
+    assert "ranks 0, 7 of 8" in result.report["run"]["real size"]
+    # Ranks with made-up peers turn shape-only without a restart.
+    assert result.stderr.count("of 8 starts") == 2
 
 
-@pytest.mark.parametrize(
-    "sharding",
-    [
-        "[fsdp.fully_shard(part) for part in (*model, model)]",
-        "model = fsdp.FullyShardedDataParallel(model, auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy([nn.Linear]), device_id=rank)",
-    ],
-    ids=["fsdp2", "fsdp"],
-)
-def test_shards_are_those_of_the_real_size(job, sharding):
-    body = f"""
+def test_shards_are_those_of_the_real_size(job):
+    body = """
+    import gc
     import torch.distributed.checkpoint as dcp
     from torch.distributed import fsdp
     from torch.distributed.checkpoint.state_dict import get_model_state_dict
-    model = large()
-    {sharding}
-    optimizer = torch.optim.Adam(model.parameters())
-    if os.path.exists("last"):
-        dcp.load(get_model_state_dict(model), checkpoint_id="last")
-    for step in range(3):
-        train(model, optimizer)
-    dcp.save(get_model_state_dict(model), checkpoint_id="last")
+
+    def second_kind(model):
+        return [fsdp.fully_shard(part) for part in (*model, model)][-1]
+
+    def first_kind(model):
+        layers = fsdp.wrap.ModuleWrapPolicy([nn.Linear])
+        return fsdp.FullyShardedDataParallel(model, auto_wrap_policy=layers, device_id=rank)
+
+    def fit(model, folder):
+        optimizer = torch.optim.Adam(model.parameters())
+        if os.path.exists(folder):
+            dcp.load(get_model_state_dict(model), checkpoint_id=folder)
+        for step in range(3):
+            train(model, optimizer)
+        assert torch.cuda.memory_allocated() >= 16 << 30 >> 3
+        dcp.save(get_model_state_dict(model), checkpoint_id=folder)
+
+    for shard in (second_kind, first_kind):
+        fit(shard(large()), shard.__name__)
+        gc.collect()
     """
     result = on_eight(job, body, "--gpu-memory", "6G")
     result.assert_passes()
     forecast, run = result.report["device_memory"], result.report["run"]
     assert forecast["world_size"] == 8 and 2 * GIB < forecast["peak_bytes"] < 4 * GIB
-    assert "4 GiB, 1 kept" in run["saved"] and "resumed" in run
+    assert run["saved"].count("4 GiB, 1 kept") == 2 and "resumed" in run
 
 
 def test_unused_parameters_need_no_values(job):
@@ -108,7 +117,7 @@ def test_unused_parameters_need_no_values(job):
     for step in range(3):
         train(model, optimizer)
     """
-    result = script(job, ON_RANKS, body).rehearse("--nproc", "2")
+    result = script(job, ON_RANKS, body).rehearse("--nproc", "2", "--shape-only")
     assert result.alarms() == ["unused-parameters"]
 
 
@@ -164,11 +173,11 @@ def test_a_demand_on_made_up_values_is_no_finding(job, demand):
 
 def test_a_copy_for_each_epoch_is_found_and_offloaded_activations_are_not_counted(job):
     body = """
-    history = []
+    history, widen = [], nn.Linear(64, 8192).cuda()
     for epoch in range(100):
         for step in range(1000):
             with torch.autograd.graph.save_on_cpu():
-                train(model, optimizer, rows=32768)  # 1 GiB for each of 16 layers
+                train(nn.Sequential(widen, model), optimizer, (32768, 64))  # 1 GiB for each of 16 layers
         history.append(model[0].weight.detach().clone())
     """
     result = script(job, ALONE, body).rehearse("--gpu-memory", "16G", "--steps", "6")
@@ -187,7 +196,7 @@ def test_features_that_were_made_up_are_no_faulty_dataset(job):
     for (batch,) in loader:
         head(batch.cuda()).sum().backward()
     """
-    script(job, ON_RANKS, body).rehearse("--nproc", "2").assert_passes()
+    script(job, ON_RANKS, body).rehearse("--nproc", "2", "--shape-only").assert_passes()
 
 
 @pytest.mark.parametrize("command", ["check", "scan-dataset"])
@@ -360,17 +369,3 @@ def test_beside_a_real_device_the_forecast_comes_from_the_stand_in(job):
     job.write("train.py", body, AS_IF_REAL + HEADER + LARGE)
     finding = job.rehearse("--gpu-memory", "6G").finding("device-memory")
     assert finding["evidence"]["peak_bytes"] == pytest.approx(8 * GIB, rel=0.01)
-
-
-def test_ranks_with_made_up_peers_turn_shape_only_without_a_restart(job):
-    body = """
-    print("rank", rank, "of", dist.get_world_size(), "starts")
-    model = nn.parallel.DistributedDataParallel(large().cuda())
-    optimizer = torch.optim.SGD(model.parameters())
-    for step in range(100):
-        train(model, optimizer)
-    """
-    result = on_eight(job, body, "-v")
-    result.assert_passes()
-    assert result.stderr.count(" starts") == 4  # two at the real size, and two real ones
-    assert "ranks 0, 7 of 8" in result.report["run"]["real size"]

@@ -131,11 +131,12 @@ def test_beside_a_real_device_a_compiled_model_keeps_its_loops_and_collectives(j
 
 def test_ranks_that_spin_as_they_wait_for_each_other_are_deadlocked(job):
     script = """
-        import torch.distributed as dist
+        import time, torch.distributed as dist
         dist.init_process_group("gloo")
         groups = [dist.new_group(), dist.new_group()]
         work = dist.all_reduce(torch.ones(1), group=groups[dist.get_rank()], async_op=True)
-        while not work.is_completed(): pass
+        # Busy enough never to count as idle, and yet it leaves most of a core to other tests.
+        while not work.is_completed(): sum(range(30_000)), time.sleep(0.002)
     """
     finding = on_two_ranks(job, script, AS_IF_REAL + HEADER).finding("collective-mismatch")
     assert finding["title"] == "the ranks wait for each other in different calls"

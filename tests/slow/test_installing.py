@@ -9,8 +9,6 @@ import sysconfig
 import venv
 from pathlib import Path
 
-import pytest
-
 from ..support import FORK_ONLY, PATIENCE
 
 ROOT = Path(__file__).parents[2]
@@ -21,24 +19,19 @@ def run(*command, **options):
     return subprocess.run(command, check=True, timeout=3 * PATIENCE, **options)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_apart_from_the_job_and_read_only(job, source):
+def test_apart_from_the_job_and_read_only(job):
+    """From git, of which pip builds a wheel."""
     copy, tool, bare = (job.root / name for name in ("copy", "tool", "bare"))
     shutil.copytree(
         ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
     )
     venv.create(tool)
     pip = (sys.executable, "-m", "pip", "--python", tool / "bin/python", "--quiet")
-    if source == "wheel":
-        run(*pip, "wheel", "--no-deps", "--wheel-dir", job.root, copy)
-        (package,) = job.root.glob("*.whl")
-    else:
-        git = ("git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid")
-        for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "All"]):
-            run(*git, *words)
-        package = f"git+file://{copy}"
+    git = ("git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "All"]):
+        run(*git, *words)
     run(*pip, "install", "--no-compile", *TOOLS)
-    run(*pip, "install", "--no-deps", package)
+    run(*pip, "install", "--no-deps", f"git+file://{copy}")
 
     # The job's environment has torch, and none of ours.
     venv.create(bare)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ..rehearsals import rehearse_ranks
+from ..rehearsals import rehearse_forked_ranks, rehearse_ranks
 from ..support import FORK_ONLY, text_of
 
 
@@ -40,7 +40,7 @@ def test_ranks_without_a_loader(job, is_faulty):
         for n in range(100):
             step(model, optimizer, torch.randn(4, 2))
     """
-    assert rehearse_ranks(job, body).alarms() == ["duplicate-samples"] * is_faulty
+    assert rehearse_forked_ranks(job, body).alarms() == ["duplicate-samples"] * is_faulty
 
 
 def test_streams_and_samplers_that_take_an_epoch(job):

@@ -10,18 +10,52 @@ from ddpdoctor.explain.pages import PREAMBLE
 from ..support import FORK_AND_SERVER, FORK_ONLY
 
 CHECKS = {check.name: check for check in load_checks() if check.page.example}
-# These only build a loader, so they can be the modules of one job, which imports torch once.
-SHARING_A_JOB = (
-    ("sample-crash", "sample-error", "sample-invalid", "sample-warning"),
-    (
-        *("collate-error", "worker-error", "worker-crash", "shared-handle", "fd-exhaustion"),
-        *("duplicate-randomness", "duplicate-samples", "missing-samples", "mutated-dataset"),
-        "pinned-device-tensor",
-    ),
-    ("cpu-oversubscribed", "slow-loader"),  # apart from any use of the stand-in
+ON_ONE_RANK = (
+    "stale-worker-state",
+    "stale-gradients",
+    "untrained-parameters",
+    "trains-in-eval-mode",
 )
-SHARED = {name: names for names in SHARING_A_JOB for name in names}
-BOTH_FORMS = pytest.mark.parametrize("left_out", "+-", ids=["faulty", "repaired"])
+ON_RANKS = ("missing-set-epoch", "rank-write-race", "unreduced-metric", "unsynced-batchnorm")
+SCANNED = ("sample-crash", "sample-error", "sample-invalid", "sample-warning")
+CHECKED = (
+    *("collate-error", "worker-error", "worker-crash", "shared-handle", "fd-exhaustion"),
+    *("duplicate-randomness", "duplicate-samples", "missing-samples", "mutated-dataset"),
+    "pinned-device-tensor",
+)
+TIMED = ("cpu-oversubscribed", "slow-loader")  # apart from any use of the stand-in
+# Examples that run to their end can be the modules of one job, which imports torch once.
+# The key is the sign of the lines that are left out.
+SHARING_A_JOB = {
+    "+": (SCANNED, TIMED, CHECKED, ON_ONE_RANK, (*ON_RANKS, "ranks-diverge")),
+    "-": (
+        SCANNED,
+        TIMED,
+        (
+            *CHECKED,
+            "script-crash",
+            "worker-memory-growth",
+            "device-in-worker",
+            "device-in-subprocess",
+        ),
+        (*ON_ONE_RANK, "loss-not-finite", "late-crash", "device-mismatch"),
+        (*ON_RANKS, "unused-parameters", "uneven-batches", "collective-mismatch"),
+    ),
+}
+SHARED = {
+    (name, sign): names for sign, jobs in SHARING_A_JOB.items() for names in jobs for name in names
+}
+ALONE = [(name, sign) for name in CHECKS for sign in "+-" if (name, sign) not in SHARED]
+ONE_GROUP = """\
+import torch.distributed as dist
+dist.init_process_group("gloo")
+dist.init_process_group = lambda backend: None
+"""
+
+
+def for_each(examples):
+    forms = {"+": "faulty", "-": "repaired"}
+    return pytest.mark.parametrize(("name", "left_out"), examples, ids=lambda x: forms.get(x, x))
 
 
 def write_example(job, file, check, left_out):
@@ -42,8 +76,7 @@ def command_line(check):
     return (command, *options, "train.py")
 
 
-@BOTH_FORMS
-@pytest.mark.parametrize("name", [name for name in CHECKS if name not in SHARED])
+@for_each(ALONE)
 def test_example(job, name, left_out):
     write_example(job, "train.py", CHECKS[name], left_out)
     result = job.run(*command_line(CHECKS[name]))
@@ -63,20 +96,22 @@ def run_together(new_job):
         assert len(lines) == 1, "examples that share a job must need the same options"
         for name in names:
             write_example(job, f"{module_of(name)}.py", CHECKS[name], left_out)
-        job.write("train.py", "".join(f"import {module_of(name)}\n" for name in names))
-        return job.run(*lines.pop())
+        line, imports = lines.pop(), "".join(f"import {module_of(name)}\n" for name in names)
+        job.write("train.py", imports, ONE_GROUP * ("--nproc" in line))
+        return job.run(*line)
 
     return run
 
 
-@BOTH_FORMS
-@pytest.mark.parametrize("name", SHARED)
+@for_each(SHARED)
 def test_example_among_others(run_together, name, left_out):
-    result, file = run_together(SHARED[name], left_out), f"{module_of(name)}.py"
+    names, file = SHARED[name, left_out], f"{module_of(name)}.py"
+    result = run_together(names, left_out)
     found = [f["check"] for f in result.findings() if f["location"]["file"] == file]
     if left_out == "+":
         assert found[:1] == [name], result
     else:
         result.assert_passes()
-        assert len(result.examined_loaders()) == len(SHARED[name]), result
+        loading = [each for each in names if "DataLoader(" in CHECKS[each].page.example]
+        assert len(result.examined_loaders()) == len(loading), result
         assert result.findings(name) == [], result

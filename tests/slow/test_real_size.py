@@ -33,7 +33,7 @@ def test_a_batch_of_zero(job):
     assert (result.status, result.alarms()) == (1, ["launch-config"])
 
 
-def test_made_up_peers_leave_no_result_unwritten(job):
+def test_made_up_peers_leave_no_result_unwritten_and_pass_on_the_first_ranks(job):
     result = rehearse(
         job,
         """
@@ -44,20 +44,7 @@ def test_made_up_peers_leave_no_result_unwritten(job):
         dist.all_to_all_single(exchanged, whole)
         returned = functional.reduce_scatter_tensor(whole, "sum", 0, dist.group.WORLD)
         assert all(0 <= each.min() <= each.max() <= ranks for each in (part, exchanged, returned))
-        train()
-        """,
-    )
-    result.assert_passes()
-    assert (
-        "up to two steps" in result.report["run"]["real size"]
-        and "raised" not in result.not_examined
-    )
 
-
-def test_the_last_rank_gets_what_the_first_sends_and_writes(job):
-    result = rehearse(
-        job,
-        """
         name, size = [f"run-{os.getpid()}" if rank == 0 else None], torch.tensor(0 if rank else 7)
         dist.broadcast_object_list(name)
         dist.broadcast(size, 0)
@@ -72,7 +59,8 @@ def test_the_last_rank_gets_what_the_first_sends_and_writes(job):
         """,
     )
     result.assert_passes()
-    assert result.report["run"]["real size"].startswith("ranks 0, 15 of 16 ran")
+    assert result.report["run"]["real size"].startswith("ranks 0, 15 of 16 ran up to two steps")
+    assert "raised" not in result.not_examined
 
 
 def test_what_needs_the_other_ranks_values_is_not_examined(job):
@@ -93,7 +81,6 @@ def test_what_needs_the_other_ranks_values_is_not_examined(job):
     ("command", "insisting", "texts"),
     [
         ("check", [0], ["ranks 0, 15 of 16"]),
-        ("rehearse", [0], ["ranks 0, 15 of 16"]),
         ("rehearse", [1], ["ranks 0-1 of 16", "rank 15 ran up to two steps"]),
         # The launcher may end rank 0 before it comes to that line. Rank 15 runs either way.
         ("rehearse", list(range(16)), ["15 ", "of 16 ran with made-up peers"]),

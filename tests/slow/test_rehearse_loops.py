@@ -84,7 +84,7 @@ def test_resuming_with_a_flag(job):
             model.load_state_dict(torch.load(sys.argv[-1]))
         for step in range(100):
             train()
-        torch.save(torch.compile(model).state_dict(), "last.pt")
+        torch.save(torch.compile(model, backend="eager").state_dict(), "last.pt")
     """
     without = rehearse_loop(job, body)
     without.assert_passes()

@@ -1,7 +1,5 @@
 """rehearse: further ways in which healthy jobs use threads."""
 
-import pytest
-
 from ..rehearsals import rehearse_forked_ranks, rehearse_ranks
 
 
@@ -26,22 +24,23 @@ def test_collectives_in_a_thread_and_at_exit(job):
     result.assert_passes()
 
 
-@pytest.mark.parametrize("afterwards", ["producer.join()", "pass"])
-def test_a_thread_that_fills_a_queue_from_the_loader(job, afterwards):
-    body = f"""
+def test_a_thread_that_fills_a_queue_from_the_loader(job):
+    body = """
         import queue, threading
         optimizer = sgd(model := DDP(nn.Linear(2, 1)))
         def fill(batches):
             for batch in loader:
                 batches.put(batch)
-        for epoch in range(50):
-            sampler.set_epoch(epoch)
-            batches = queue.Queue(2)
-            producer = threading.Thread(target=fill, args=(batches,))
-            producer.start()
-            for _ in range(len(loader)):
-                step(model, optimizer, batches.get())
-            {afterwards}
+        for is_joined in (True, False):
+            for epoch in range(50):
+                sampler.set_epoch(epoch + 50 * is_joined)
+                batches = queue.Queue(2)
+                producer = threading.Thread(target=fill, args=(batches,))
+                producer.start()
+                for _ in range(len(loader)):
+                    step(model, optimizer, batches.get())
+                if is_joined:
+                    producer.join()
     """
     result = rehearse_forked_ranks(job, body)
     result.assert_passes()

@@ -47,7 +47,6 @@ def script(option='"--resume", dest="path"', restored="parts", extra="None"):
 @pytest.mark.parametrize(
     ("option", "options"),
     [
-        ('"--resume", dest="path"', []),
         ('"--resume", dest="path", nargs="?", const=True, default=False', []),
         ('"--go-on", dest="path"', ["--resume-args", "--go-on {checkpoint}"]),
     ],
@@ -153,30 +152,27 @@ if os.path.exists("last.pt"):
     weights, first = torch.load("last.pt")
     model.load_state_dict(weights)
 for epoch in range(first, 50):
-    for batch in DataLoader(Numbers(256), 4, {order}):
-        model(batch).sum().backward()
+    orders = [
+        DataLoader(Numbers(256), 4, shuffle=True, generator=torch.Generator().manual_seed(epoch)),
+        DataLoader(Numbers(256), 4, sampler=Shuffling(random.Random(epoch))),
+        DataLoader(Numbers(256), 4, sampler=Shuffling(numpy.random.default_rng(epoch))),
+    ]
+    for batches in zip(*orders):
+        model(torch.cat(batches)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
     torch.save((model.state_dict(), epoch + 1), "last.pt")
 """
 
 
-@pytest.mark.parametrize(
-    "order",
-    [
-        "shuffle=True, generator=torch.Generator().manual_seed(epoch)",
-        "sampler=Shuffling(random.Random(epoch))",
-        "sampler=Shuffling(numpy.random.default_rng(epoch))",
-    ],
-)
-def test_examining_a_loader_leaves_its_seeded_order_as_it_is(job, order):
-    result = job.script(SEEDED_EPOCHS.format(order=order)).rehearse("--workers", "0")
+def test_examining_a_loader_leaves_its_seeded_order_as_it_is(job):
+    result = job.script(SEEDED_EPOCHS).rehearse("--workers", "0")
     assert result.report["run"]["resumed"].endswith("data") and not result.findings(), result
 
 
 def test_a_checkpoint_among_real_files_is_not_resumed_from(job, tmp_path):
     (real := tmp_path / "real").mkdir()
-    text = SEEDED_EPOCHS.format(order="shuffle=True").replace("last.pt", f"{real}/last.pt")
+    text = SEEDED_EPOCHS.replace("last.pt", f"{real}/last.pt")
     result = job.script(text).rehearse("--workers", "0", "--allow-write", real)
     assert (real / "last.pt").exists() and result.status == 0, result
     assert "no checkpoint outside the folders of --allow-write" in result.not_examined, result

@@ -162,14 +162,13 @@ def test_columns_that_share_a_table_by_their_offsets(job, shifted):
 
 
 @pytest.mark.parametrize("joined", ["torch.cat(texts)", "pad_sequence(texts, True, -1)"])
-@pytest.mark.parametrize("letter", [49, 50])
-def test_the_targets_of_ctc(job, joined, letter):
+def test_the_targets_of_ctc(job, joined):
     result = scan(
         job,
         f"""
         def make(i):
             text = tokens(i)
-            text[3] = {letter} if i == 150 else text[3]
+            text[3] = {{100: 49, 150: 50}}.get(i, text[3])
             return text
         def collate(texts):
             return torch.rand(60, len(texts), 3), {joined}, [len(text) for text in texts]
@@ -182,10 +181,7 @@ def test_the_targets_of_ctc(job, joined, letter):
     )
     (limit,) = result.report["loaders"][0]["scan"]["limits"]
     assert (limit["layer"], limit["kind"], limit["high"]) == ("ctc_loss", "class", 49)
-    if letter == 49:
-        result.assert_passes()
-    else:
-        assert indexes_of(only_error(result)) == [150]
+    assert indexes_of(only_error(result)) == [150]
 
 
 @pytest.mark.parametrize("skips", [False, True])
