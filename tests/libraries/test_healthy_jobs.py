@@ -1,30 +1,25 @@
 """No false alarm: jobs in the libraries' usual styles pass every command."""
 
 import textwrap
-from itertools import product
 
 import pytest
 
 from ..support import FORK_AND_SERVER, FORK_ONLY
 from .jobs import HEALTHY, run_from_its_launch_line
-from .test_faulty_jobs import FAULTS
 
-JOBS = sorted(path.stem for path in HEALTHY.glob("*.py"))
+JOBS = sorted(HEALTHY.glob("*.py"))
 # `check` and `rehearse` run the same matrix, so they divide its cells between them.
 CELLS = {
     "check": (*FORK_AND_SERVER, "--workers", "0,2"),
     "scan-dataset": (),
     "rehearse": (*FORK_ONLY, "--workers", "1"),
 }
-# A scan that names one planted sample and no other has shown that the rest pass.
-SCANNED_WITH_A_FAULT = {fault[:2] for fault in FAULTS if fault[1] == "scan-dataset"}
-RUNS = [run for run in product(JOBS, CELLS) if run not in SCANNED_WITH_A_FAULT]
 
 
-@pytest.mark.parametrize(("name", "command"), RUNS)
-def test_healthy(job, name, command):
-    text = (HEALTHY / f"{name}.py").read_text()
-    result = run_from_its_launch_line(job, text, command, CELLS[command])
+@pytest.mark.parametrize("command", CELLS)
+@pytest.mark.parametrize("path", JOBS, ids=lambda path: path.stem)
+def test_healthy(job, path, command):
+    result = run_from_its_launch_line(job, path.read_text(), command, CELLS[command])
     result.assert_passes()
     names = [loader["name"] for loader in result.report["loaders"]]
     assert names and len(set(names)) == len(names), result

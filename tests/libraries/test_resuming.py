@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-from ..support import FORK_ONLY
 from .jobs import HEALTHY
 
 LOOP = """
@@ -56,10 +55,10 @@ def test_an_option(job, words):
     ],
 )
 def test_a_trainer(job, name, call):
-    text, options = (HEALTHY / f"{name}.py").read_text(), (*FORK_ONLY, "--workers", "0")
+    text = (HEALTHY / f"{name}.py").read_text()
     text, count = re.subn(r", ckpt_path=.*|resume_from_checkpoint=.*\)(?=\))", "", text)
     assert count == 1
     job.write("train.py", text)
-    resumed = job.run("rehearse", *options, "train.py").report["run"]["resumed"]
+    resumed = job.rehearse("--workers", "0").report["run"]["resumed"]
     assert call in resumed and "weights, optimizer state, learning rate" in resumed
     assert "which the script does not pass itself" in resumed

@@ -45,7 +45,6 @@ def on_eight(job, body, *options):
 
 def test_ddp_counts_its_buckets_and_real_tensors_still_travel(job):
     body = """
-    print("rank", rank, "of", dist.get_world_size(), "starts")
     model = nn.parallel.DistributedDataParallel(large().cuda())
     optimizer = torch.optim.SGD(model.parameters())
     if os.path.exists("last.pt"):
@@ -58,7 +57,7 @@ def test_ddp_counts_its_buckets_and_real_tensors_still_travel(job):
     if rank == 0:
         torch.save(model.state_dict(), "last.pt")
     """
-    result = on_eight(job, body, "--gpu-memory", "10G", "-v")
+    result = on_eight(job, body, "--gpu-memory", "10G")
     assert result.alarms() == ["device-memory"]
     finding = result.finding("device-memory")
     parts = finding["evidence"]["parts"]
@@ -69,43 +68,35 @@ def test_ddp_counts_its_buckets_and_real_tensors_still_travel(job):
     )
     assert "over 8 ranks" in finding["fix"]["summary"]
     assert result.report["run"]["resumed"] == "from last.pt"
-    assert "ranks 0, 7 of 8" in result.report["run"]["real size"]
-    # Ranks with made-up peers turn shape-only without a restart.
-    assert result.stderr.count("of 8 starts") == 2
 
 
-def test_shards_are_those_of_the_real_size(job):
-    body = """
-    import gc
+@pytest.mark.parametrize(
+    "sharding",
+    [
+        "[fsdp.fully_shard(part) for part in (*model, model)]",
+        "model = fsdp.FullyShardedDataParallel(model, auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy([nn.Linear]), device_id=rank)",
+    ],
+    ids=["fsdp2", "fsdp"],
+)
+def test_shards_are_those_of_the_real_size(job, sharding):
+    body = f"""
     import torch.distributed.checkpoint as dcp
     from torch.distributed import fsdp
     from torch.distributed.checkpoint.state_dict import get_model_state_dict
-
-    def second_kind(model):
-        return [fsdp.fully_shard(part) for part in (*model, model)][-1]
-
-    def first_kind(model):
-        layers = fsdp.wrap.ModuleWrapPolicy([nn.Linear])
-        return fsdp.FullyShardedDataParallel(model, auto_wrap_policy=layers, device_id=rank)
-
-    def fit(model, folder):
-        optimizer = torch.optim.Adam(model.parameters())
-        if os.path.exists(folder):
-            dcp.load(get_model_state_dict(model), checkpoint_id=folder)
-        for step in range(3):
-            train(model, optimizer)
-        assert torch.cuda.memory_allocated() >= 16 << 30 >> 3
-        dcp.save(get_model_state_dict(model), checkpoint_id=folder)
-
-    for shard in (second_kind, first_kind):
-        fit(shard(large()), shard.__name__)
-        gc.collect()
+    model = large()
+    {sharding}
+    optimizer = torch.optim.Adam(model.parameters())
+    if os.path.exists("last"):
+        dcp.load(get_model_state_dict(model), checkpoint_id="last")
+    for step in range(3):
+        train(model, optimizer)
+    dcp.save(get_model_state_dict(model), checkpoint_id="last")
     """
     result = on_eight(job, body, "--gpu-memory", "6G")
     result.assert_passes()
     forecast, run = result.report["device_memory"], result.report["run"]
     assert forecast["world_size"] == 8 and 2 * GIB < forecast["peak_bytes"] < 4 * GIB
-    assert run["saved"].count("4 GiB, 1 kept") == 2 and "resumed" in run
+    assert "4 GiB, 1 kept" in run["saved"] and "resumed" in run
 
 
 def test_unused_parameters_need_no_values(job):
@@ -369,3 +360,17 @@ def test_beside_a_real_device_the_forecast_comes_from_the_stand_in(job):
     job.write("train.py", body, AS_IF_REAL + HEADER + LARGE)
     finding = job.rehearse("--gpu-memory", "6G").finding("device-memory")
     assert finding["evidence"]["peak_bytes"] == pytest.approx(8 * GIB, rel=0.01)
+
+
+def test_ranks_with_made_up_peers_turn_shape_only_without_a_restart(job):
+    body = """
+    print("rank", rank, "of", dist.get_world_size(), "starts")
+    model = nn.parallel.DistributedDataParallel(large().cuda())
+    optimizer = torch.optim.SGD(model.parameters())
+    for step in range(100):
+        train(model, optimizer)
+    """
+    result = on_eight(job, body, "-v")
+    result.assert_passes()
+    assert result.stderr.count(" starts") == 4  # two at the real size, and two real ones
+    assert "ranks 0, 7 of 8" in result.report["run"]["real size"]

@@ -81,6 +81,7 @@ def test_what_needs_the_other_ranks_values_is_not_examined(job):
     ("command", "insisting", "texts"),
     [
         ("check", [0], ["ranks 0, 15 of 16"]),
+        ("rehearse", [0], ["ranks 0, 15 of 16"]),
         ("rehearse", [1], ["ranks 0-1 of 16", "rank 15 ran up to two steps"]),
         # The launcher may end rank 0 before it comes to that line. Rank 15 runs either way.
         ("rehearse", list(range(16)), ["15 ", "of 16 ran with made-up peers"]),
